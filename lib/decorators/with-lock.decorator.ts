@@ -1,0 +1,36 @@
+import { LockUsageError } from '../errors.js';
+import type { KeyValue, LockOptions } from '../options.js';
+import { parseLockOptions } from '../settings.js';
+import type { AsyncMethodDecorator } from './guard.js';
+import { compileKey, type KeyMaker } from './key-template.js';
+import { guardDecorator } from './wrap-method.js';
+
+/**
+ * Lets one call with the same key run at a time, across all instances of the service.
+ *
+ * @param key A template such as `'seat:<0.show.id>:<1>'`, a list of templates, or a function of the
+ * method's arguments.
+ *
+ * @example
+ * ```ts
+ * @WithLock('order:<0>')
+ * async pay(orderId: string) {}
+ * ```
+ */
+export function WithLock(
+  key: string | readonly string[] | ((...args: never[]) => KeyValue | readonly KeyValue[]),
+  options: LockOptions = {},
+): AsyncMethodDecorator {
+  return guardDecorator('@WithLock', () => ({
+    kind: 'lock',
+    key: Array.isArray(key) ? compileKeys(key) : compileKey(key, false),
+    choices: parseLockOptions(options),
+  }));
+}
+
+function compileKeys(templates: unknown[]): KeyMaker {
+  if (templates.length === 0)
+    throw new LockUsageError('the list of keys is empty. Give at least one.');
+  const makers = templates.map((template) => compileKey(template, false));
+  return (args, method) => makers.map((make) => make(args, method));
+}

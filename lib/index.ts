@@ -1,0 +1,26 @@
+export { ProcessOnce } from './decorators/process-once.decorator.js';
+export { WithLock } from './decorators/with-lock.decorator.js';
+export {
+  AlreadyProcessedError,
+  LockError,
+  type LockErrorCode,
+  LockKeyError,
+  LockLostError,
+  LockTimeoutError,
+  LockUnavailableError,
+  LockUsageError,
+  PayloadMismatchError,
+} from './errors.js';
+export { LockService, type OnceResult } from './lock.service.js';
+export type { LockEvent } from './lock/events.js';
+export { currentLock, type Lock } from './lock/lock.js';
+export { RedisLockHealthIndicator } from './operating/health.indicator.js';
+export type {
+  LockOptions,
+  OnceOptions,
+  ProcessOnceOptions,
+  RedisLockOptions,
+  RetryOptions,
+} from './options.js';
+export { RedisLockModule, type RedisLockOptionsFactory } from './redis-lock.module.js';
+export type { LockHolder, LockInfo } from './store/store.js';

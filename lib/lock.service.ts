@@ -1,0 +1,137 @@
+import { Injectable } from '@nestjs/common';
+import type { Observable } from 'rxjs';
+import { LockUnavailableError, LockUsageError, messageOf } from './errors.js';
+import { checkedKey, lockKey, recordKey } from './keys.js';
+import type { LockEvent } from './lock/events.js';
+import type { Lock } from './lock/lock.js';
+import { Locker, type Work } from './lock/locker.js';
+import type { Terms } from './lock/terms.js';
+import { Once, type OnceTerms } from './once/once.js';
+import type { KeyValue, LockOptions, OnceOptions } from './options.js';
+import { forgetOptions, onceOptions, parseLockOptions, Settings } from './settings.js';
+import type { LockInfo } from './store/store.js';
+
+type Keys = KeyValue | readonly KeyValue[];
+
+/** What `processOnce` resolves to. */
+export interface OnceResult<T> {
+  /** The work had been done before, and did not run now. */
+  duplicate: boolean;
+  /** The result of the first run. */
+  value: T;
+}
+
+const LABEL = 'LockService';
+
+/** Locks and once-only work for providers. */
+@Injectable()
+export class LockService {
+  /** What happens to this process's locks. A listener that throws is logged, and breaks nothing. */
+  readonly events$: Observable<LockEvent>;
+  readonly #onceTerms: OnceTerms;
+
+  constructor(
+    private readonly settings: Settings,
+    private readonly locker: Locker,
+    private readonly once: Once,
+  ) {
+    this.events$ = locker.events.stream;
+    this.#onceTerms = settings.onceTerms({});
+  }
+
+  /**
+   * Runs `work` under a lock, and frees the lock when it ends.
+   *
+   * @example
+   * await locks.withLock(`order:${id}`, (lock) => orders.pay(id, lock.fence));
+   */
+  withLock<T>(keys: Keys, work: Work<T>, options?: LockOptions & { ifBusy?: 'wait' }): Promise<T>;
+  /** With `ifBusy: 'skip'`, resolves to `undefined` if the key is busy. */
+  withLock<T>(keys: Keys, work: Work<T>, options: LockOptions): Promise<T | undefined>;
+  async withLock<T>(keys: Keys, work: Work<T>, options?: LockOptions): Promise<T | undefined> {
+    return await this.locker.run(keys, this.#terms(options), checkedWork(work));
+  }
+
+  /**
+   * Waits for a lock, which is renewed until it is released.
+   *
+   * @example
+   * await using lock = await locks.acquire('report');
+   */
+  async acquire(keys: Keys, options?: Omit<LockOptions, 'ifBusy'>): Promise<Lock> {
+    const terms = this.#terms(options);
+    if (terms.skipIfBusy) throw new LockUsageError(`acquire() cannot skip. Use tryAcquire().`);
+    return (await this.locker.acquire(keys, terms)) as Lock;
+  }
+
+  /** Tries once, or for `wait` if given. `null` means busy, never that Redis is down. */
+  async tryAcquire(keys: Keys, options?: Omit<LockOptions, 'ifBusy'>): Promise<Lock | null> {
+    return this.locker.acquire(keys, this.#terms({ ...options, ifBusy: 'skip' }));
+  }
+
+  /**
+   * Runs `work` unless it has already succeeded for this id.
+   *
+   * @example
+   * const { duplicate, value } = await locks.processOnce(event.id, () => ledger.book(event));
+   */
+  async processOnce<T>(
+    id: KeyValue,
+    work: Work<T>,
+    options?: OnceOptions<T>,
+  ): Promise<OnceResult<T>> {
+    checkedWork(work);
+    const choices = options === undefined ? undefined : onceOptions(options, '');
+    const terms = choices ? this.settings.onceTerms(choices) : this.#onceTerms;
+    const key = this.#recordKey(id, choices?.scope);
+    const { duplicate, result } = await this.once.run(key, terms, {}, async (lock) => ({
+      kind: 'value',
+      result: await work(lock),
+    }));
+    const value = duplicate && terms.onDuplicate ? await terms.onDuplicate(result) : result;
+    return { duplicate, value: value as T };
+  }
+
+  /** Tells who holds a key, or `null` if nobody does. */
+  async inspect(key: KeyValue): Promise<LockInfo | null> {
+    return reach(this.#lockKey(key), (found) => this.locker.inspect(found));
+  }
+
+  /** Frees a key whoever holds it, and aborts the holder's signal. Tells whether it was held. */
+  async forceRelease(key: KeyValue): Promise<boolean> {
+    return reach(this.#lockKey(key), (found) => this.locker.store.evict(found));
+  }
+
+  /** Deletes a done record, so that its message can run again. Tells whether there was one. */
+  async forget(id: KeyValue, options: { scope?: string } = {}): Promise<boolean> {
+    this.locker.checkOffered(this.#onceTerms.claim);
+    const key = this.#recordKey(id, forgetOptions(options, '').scope);
+    return reach(key, (found) => this.locker.store.forget(found));
+  }
+
+  #terms(options: LockOptions | undefined): Terms {
+    if (options === undefined) return this.settings.terms;
+    return this.settings.lockTerms(parseLockOptions(options));
+  }
+
+  #lockKey(key: KeyValue): string {
+    return lockKey(checkedKey(key, LABEL), this.settings.lockPrefix, LABEL);
+  }
+
+  #recordKey(id: KeyValue, scope: string | undefined): string {
+    return recordKey(this.settings.scope(scope), checkedKey(id, LABEL));
+  }
+}
+
+function checkedWork<T>(work: Work<T>): Work<T> {
+  if (typeof work === 'function') return work;
+  throw new LockUsageError('The second argument must be the function to run; options come third.');
+}
+
+async function reach<T>(key: string, operation: (key: string) => Promise<T>): Promise<T> {
+  try {
+    return await operation(key);
+  } catch (error) {
+    throw new LockUnavailableError(key, messageOf(error));
+  }
+}

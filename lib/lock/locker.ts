@@ -1,0 +1,207 @@
+import { hostname } from 'node:os';
+import { setTimeout as sleep } from 'node:timers/promises';
+import {
+  LockKeyError,
+  LockTimeoutError,
+  LockUnavailableError,
+  LockUsageError,
+  quote,
+} from '../errors.js';
+import { checkedKey, lockKey } from '../keys.js';
+import { MemoryStore } from '../store/memory.store.js';
+import { type LockInfo, type Store, UNLIMITED } from '../store/store.js';
+import type { Events } from './events.js';
+import { Lease } from './lease.js';
+import { Hold, innermostHold, type Lock } from './lock.js';
+import { Site } from './site.js';
+import { longestWait, type Terms } from './terms.js';
+import type { Outcome, Request } from './waiter.js';
+
+const MAX_KEYS = 1000;
+/** Nested calls queue in this process, where a lease cannot be cut off from its store. */
+const NESTED_TTL = 365 * 86_400_000;
+/** At shutdown, how long the last releases and records get to reach Redis. */
+const FAREWELL = 1000;
+
+export interface LockerOptions {
+  name: string | undefined;
+  lockPrefix: string;
+  maxWaiters: number;
+}
+
+export type Work<T> = (lock: Lock) => T | PromiseLike<T>;
+
+/** Takes locks, and runs work under them. */
+export class Locker {
+  readonly store: Store;
+  readonly events: Events;
+  readonly #site: Site;
+  readonly #nested: Site;
+  readonly #lockPrefix: string;
+
+  constructor(store: Store, events: Events, { name, lockPrefix, maxWaiters }: LockerOptions) {
+    const self = { name, host: hostname(), pid: process.pid };
+    this.store = store;
+    this.events = events;
+    this.#site = new Site(store, events, self, maxWaiters);
+    this.#nested = new Site(new MemoryStore(name), events, self, maxWaiters);
+    this.#lockPrefix = lockPrefix;
+  }
+
+  /** Resolves to `undefined` if the key is busy and the terms say to skip. */
+  async run<T>(
+    keys: unknown,
+    terms: Terms,
+    work: Work<T>,
+    onSkip?: () => void,
+  ): Promise<T | undefined> {
+    const hold = await this.acquire(keys, terms);
+    if (!hold) return void onSkip?.();
+    let value: T;
+    try {
+      value = await innermostHold.run(hold, work, hold);
+    } catch (error) {
+      await hold.end(performance.now());
+      throw error;
+    }
+    await hold.release();
+    return value;
+  }
+
+  /** Keys are taken one by one in sorted order, so no two callers wait for each other. */
+  async acquire(keys: unknown, terms: Terms): Promise<Hold | null> {
+    const since = performance.now();
+    const deadline = since + longestWait(terms);
+    const names = namesOf(keys, terms.label);
+    const wanted = names.map((name) => lockKey(name, this.#lockPrefix, terms.label));
+    const order = wanted.length === 1 ? wanted : [...new Set(wanted)].sort();
+    const leases: Lease[] = [];
+    try {
+      for (const key of order) {
+        const name = names[wanted.indexOf(key)] as string;
+        const lease = await this.request({ name, key, terms, since, deadline });
+        if (!(lease instanceof Lease)) return await giveBack(leases);
+        leases.push(lease);
+      }
+      const byName = wanted.length === 1 ? leases : wanted.map((key) => leases[order.indexOf(key)]);
+      return this.hold(names, byName as Lease[], since);
+    } catch (error) {
+      await giveBack(leases);
+      throw this.reported(error, terms, since);
+    }
+  }
+
+  request(request: Request): Promise<Outcome> {
+    const { key, terms } = request;
+    this.checkOffered(terms);
+    // A claim never nests: a delivery inside its own first run is a duplicate like any other.
+    for (let hold = innermostHold.getStore(); hold && !terms.once; hold = hold.parent) {
+      const outer = hold.find(
+        ({ root }) => root.line.site === this.#site && root.grant.claim.key === key,
+      );
+      if (outer) return this.#requestInside(outer, request);
+    }
+    return this.#site.request(request);
+  }
+
+  /** Makes the `Lock`, unless a lease ended while the caller waited for the others or for its turn. */
+  hold(names: string[], leases: Lease[], since: number): Hold {
+    const hold = new Hold(names, leases);
+    const now = performance.now();
+    const loss = hold.loss(now);
+    if (loss) throw new LockUnavailableError(loss.key, `before the work began, ${loss.reason}.`);
+    if (this.events.observed) {
+      for (const { name: key, terms } of new Set(leases)) {
+        this.events.emit({ type: 'acquired', key, label: terms.label, waited: now - since });
+      }
+    }
+    return hold;
+  }
+
+  /** Emits the event for a wait that failed. */
+  reported(error: unknown, { label }: Terms, since: number): unknown {
+    const waited = performance.now() - since;
+    if (error instanceof LockTimeoutError) {
+      this.events.emit({ type: 'timedOut', key: error.key, label, waited, holder: error.holder });
+    } else if (error instanceof LockUnavailableError) {
+      this.events.emit({
+        type: 'unavailable',
+        key: error.key,
+        label,
+        waited,
+        reason: error.reason,
+      });
+    }
+    return error;
+  }
+
+  checkOffered({ permits, once, label }: Terms): void {
+    const { exclusiveOnly } = this.store;
+    if (exclusiveOnly && (permits > 1 || once))
+      throw new LockUsageError(`${label}: ${exclusiveOnly}`);
+  }
+
+  async inspect(key: string): Promise<LockInfo | null> {
+    const info = await this.store.inspect(key);
+    return info && { ...info, waiters: info.waiters + this.#site.waitersOn(key) };
+  }
+
+  /** Lets holders finish for up to `timeout`. Returns how many done records were never written. */
+  async close(timeout: number): Promise<number> {
+    const site = this.#site;
+    await until(() => site.holding + site.releases.unwrittenRecords === 0, timeout);
+    site.stop();
+    this.#nested.stop();
+    await until(() => !site.busy, FAREWELL);
+    const unwritten = site.releases.unwrittenRecords;
+    site.close();
+    this.#nested.close();
+    this.events.close();
+    return unwritten;
+  }
+
+  /** Calls nested in one lease queue for it among themselves, by the rules of any other lock. */
+  async #requestInside(outer: Lease, request: Request): Promise<Outcome> {
+    const { name, terms } = request;
+    const loss = outer.loss(performance.now());
+    if (loss) throw loss;
+    if (terms.permits < Math.max(outer.terms.permits, outer.root.terms.permits)) {
+      throw new LockUsageError(
+        `${terms.label}: ${quote(name)} is asked for inside a call that shares it with others, ` +
+          `and would wait for itself. Take the stricter lock first.`,
+      );
+    }
+    const permits = terms.permits === UNLIMITED ? UNLIMITED : 1;
+    let outcome: Outcome | undefined;
+    outer.retain();
+    try {
+      outcome = await this.#nested.request({
+        ...request,
+        key: `${request.key}:${outer.outer ? 'inner' : 'root'}:${outer.fence}`,
+        terms: { ...terms, permits, ttl: NESTED_TTL, holdAtLeast: 0 },
+      });
+      return outcome;
+    } finally {
+      if (outcome instanceof Lease) outcome.outer = outer;
+      else await outer.release(performance.now());
+    }
+  }
+}
+
+function namesOf(keys: unknown, label: string): string[] {
+  if (!Array.isArray(keys)) return [checkedKey(keys, label)];
+  if (keys.length === 0 || keys.length > MAX_KEYS) {
+    throw new LockKeyError(`${label}: a lock takes 1 to ${MAX_KEYS} keys, not ${keys.length}.`);
+  }
+  return Array.from(keys, (key) => checkedKey(key, label));
+}
+
+async function giveBack(leases: Lease[]): Promise<null> {
+  await Promise.all(leases.map(async (lease) => lease.abandon()));
+  return null;
+}
+
+async function until(condition: () => boolean, timeout: number): Promise<void> {
+  const deadline = performance.now() + timeout;
+  while (!condition() && performance.now() < deadline) await sleep(5);
+}

@@ -1,0 +1,85 @@
+import type { Cluster, Redis, RedisOptions } from 'ioredis';
+
+/** One Redis server or Sentinel group: a URL, ioredis options, or a client to copy them from. */
+export type RedisServer = string | RedisOptions | Redis;
+
+/** A value that can fill a key or an id: a primitive, a date, or an id with its own `toString`. */
+export type KeyValue = string | number | bigint | boolean | { toString(): string };
+
+/** The timed retries behind the push wake-up. */
+export interface RetryOptions {
+  /** Running out of retries ends the wait. Default: no limit. */
+  maxRetries?: number;
+  /** The first pause, in milliseconds. Default: 50. */
+  baseDelay?: number;
+  /** `'exponential'` doubles the pause, with jitter; `'linear'` pauses `baseDelay` × the attempt. */
+  backoff?: 'exponential' | 'linear';
+}
+
+/** Durations, in milliseconds, that the module sets for all calls and each call can override. */
+export interface TimingOptions {
+  /** The lease, renewed while the holder lives: how long a dead holder blocks others. Default: 10,000. */
+  ttl?: number;
+  /** The lock counts as lost after this long, for handlers that can hang. Default: no limit. */
+  maxHold?: number;
+  /** How long a caller waits. 0 is one try; `Infinity` is allowed. Default: 10,000. */
+  wait?: number;
+  retry?: RetryOptions;
+}
+
+/** The options of `RedisLockModule.forRoot()`, and what the factory of `forRootAsync()` returns. */
+export interface RedisLockOptions extends TimingOptions {
+  /** Where locks live. `'memory'` is an embedded store, for one process only. */
+  redis: RedisServer | Cluster | { quorum: RedisServer[] };
+  /** This service's name, shared by its replicas. Once-only work needs it. */
+  name?: string;
+  /** Put before every key and channel. Default: none. */
+  prefix?: string;
+  /** Put before a lock's key unless it already starts so. Default: `'lock:'`. */
+  lockPrefix?: string;
+  /** `retention`: how long a done record is kept. Default: 24 hours. */
+  once?: { retention?: number };
+  /** Replicas that must have a write before it counts. Default: 1 where one is connected. */
+  replicas?: number;
+  /** Callers that may wait in this process; more are refused at once. Default: 250,000. */
+  maxWaiters?: number;
+  /** How long `app.close()` lets running handlers finish. Default: 10,000. */
+  shutdownTimeout?: number;
+}
+
+interface CallOptions extends TimingOptions {
+  /** Cancels the wait: the call rejects with the signal's reason. */
+  signal?: AbortSignal;
+  /** Names the call in events and metrics. Default: the decorated method, or `'LockService'`. */
+  label?: string;
+}
+
+/** The options of `@WithLock`, `withLock`, `acquire` and `tryAcquire`. */
+export interface LockOptions extends CallOptions {
+  /** Makes the lock a semaphore with this many holders. Default: 1. */
+  permits?: number;
+  /** `'shared'` is a reader; readers hold the key together. Default: `'exclusive'`. */
+  mode?: 'exclusive' | 'shared';
+  /** `'skip'` tries once, unless `wait` is given too, and returns `undefined` if busy. */
+  ifBusy?: 'wait' | 'skip';
+  /** The key stays held this long after the grant, though the call returns at once. */
+  holdAtLeast?: number;
+}
+
+/** The options of `processOnce`. */
+export interface OnceOptions<Result = unknown> extends CallOptions {
+  /** Ids are compared within a scope. Default: the module's `name`, plus class and method. */
+  scope?: string;
+  /** How long the done record is kept. */
+  retention?: number;
+  /** `false` keeps no result, and duplicates get `undefined`. */
+  result?: boolean;
+  /** Answers a duplicate. It gets the first result if this caller may have it, then the arguments. */
+  onDuplicate?(first: Result | undefined, ...args: unknown[]): unknown;
+}
+
+/** The options of `@ProcessOnce`. */
+export interface ProcessOnceOptions extends OnceOptions {
+  /** Who sent an HTTP or GraphQL request. Default: `request.user`'s `id` or `sub`. */
+  caller?(request: unknown): KeyValue | null | undefined;
+}

@@ -1,0 +1,89 @@
+import {
+  ConfigurableModuleBuilder,
+  Global,
+  Module,
+  type OnApplicationShutdown,
+} from '@nestjs/common';
+import { DiscoveryModule } from '@nestjs/core';
+import { INTERCEPTOR_TOKEN } from './decorators/guard.js';
+import { HandlerExplorer } from './decorators/handler.explorer.js';
+import { LockInterceptor } from './decorators/lock.interceptor.js';
+import { LockService } from './lock.service.js';
+import { Events } from './lock/events.js';
+import { Locker } from './lock/locker.js';
+import { loadFlatten } from './once/flatten.js';
+import { Once } from './once/once.js';
+import { RedisLockHealthIndicator } from './operating/health.indicator.js';
+import { LockLog } from './operating/log.js';
+import type { RedisLockOptions } from './options.js';
+import { Settings } from './settings.js';
+import { createStore } from './store/create-store.js';
+
+/** For `forRootAsync({ useClass })` and `forRootAsync({ useExisting })`. */
+export interface RedisLockOptionsFactory {
+  createRedisLockOptions(): RedisLockOptions | Promise<RedisLockOptions>;
+}
+
+const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } =
+  new ConfigurableModuleBuilder<RedisLockOptions>({ moduleName: 'RedisLock' })
+    .setClassMethodName('forRoot')
+    .setFactoryMethodName('createRedisLockOptions')
+    .build();
+
+/**
+ * Sets up locks for the whole app. Import it once, in the root module.
+ *
+ * @example
+ * RedisLockModule.forRootAsync({
+ *   inject: [ConfigService],
+ *   useFactory: (config: ConfigService) => ({ redis: config.getOrThrow('REDIS_URL'), name: 'billing' }),
+ * });
+ */
+@Global()
+@Module({
+  imports: [DiscoveryModule],
+  providers: [
+    {
+      provide: Settings,
+      inject: [MODULE_OPTIONS_TOKEN],
+      useFactory: (options: RedisLockOptions) => new Settings(options),
+    },
+    {
+      provide: Locker,
+      inject: [Settings, LockLog],
+      useFactory: (settings: Settings, log: LockLog) => {
+        const store = createStore(settings, (topic, message) => log.warn(topic, () => message));
+        return new Locker(store, new Events(log), settings);
+      },
+    },
+    {
+      provide: Once,
+      inject: [Locker],
+      useFactory: async (locker: Locker) => new Once(locker, await loadFlatten()),
+    },
+    { provide: INTERCEPTOR_TOKEN, useExisting: LockInterceptor },
+    LockLog,
+    LockInterceptor,
+    HandlerExplorer,
+    LockService,
+    RedisLockHealthIndicator,
+  ],
+  exports: [LockService, RedisLockHealthIndicator, INTERCEPTOR_TOKEN],
+})
+export class RedisLockModule extends ConfigurableModuleClass implements OnApplicationShutdown {
+  constructor(
+    private readonly settings: Settings,
+    private readonly locker: Locker,
+    private readonly log: LockLog,
+  ) {
+    super();
+  }
+
+  /** Nest calls this hook last, and on global modules last, so locks work in the others' hooks. */
+  async onApplicationShutdown(): Promise<void> {
+    const unwritten = await this.locker.close(this.settings.shutdownTimeout);
+    if (unwritten === 0) return;
+    const message = `${unwritten} done records were never written; their messages can run again.`;
+    this.log.warn('shutdown', () => message);
+  }
+}

@@ -1,0 +1,164 @@
+import { hostname } from 'node:os';
+import { type Alarm, Alarms } from '../alarms.js';
+import {
+  type Answer,
+  type Ask,
+  type Claim,
+  type LockHolder,
+  type LockInfo,
+  type Parting,
+  type Store,
+  type StoreHealth,
+  type StoreListener,
+  UNLIMITED,
+} from './store.js';
+
+interface Holding extends Alarm {
+  claim: Claim;
+}
+
+interface Entry {
+  holders: Map<number, Holding>;
+  /** The smallest `permits` among the holders. */
+  limit: number;
+  queue: { claim: Claim; since: number }[];
+}
+
+/** The embedded store: the rules of the Redis store, for one process. */
+export class MemoryStore implements Store {
+  readonly #entries = new Map<string, Entry>();
+  readonly #records = new Map<string, Alarm & { record: string }>();
+  readonly #expiry = new Alarms(false);
+  readonly #holder: LockHolder;
+  #listener: StoreListener | undefined;
+  #fence = 0;
+
+  constructor(name?: string) {
+    this.#holder = { name, host: hostname(), pid: process.pid };
+  }
+
+  open(listener: StoreListener): void {
+    this.#listener = listener;
+  }
+
+  async acquire(claim: Claim, ask: Ask): Promise<Answer> {
+    const done = this.#records.get(claim.key);
+    if (done && done.at > performance.now()) return { kind: 'done', record: done.record };
+
+    const entry = this.#entries.getOrInsertComputed(claim.key, () => ({
+      holders: new Map(),
+      limit: Infinity,
+      queue: [],
+    }));
+    entry.queue = entry.queue.filter((place) => place.claim.id !== claim.id);
+    if (!entry.holders.has(claim.id)) {
+      const earlier = entry.queue.filter((place) => place.since <= ask.since).length;
+      const queue = entry.queue.toSpliced(earlier, 0, { claim, since: ask.since });
+      if (!admitted(entry, queue).includes(claim)) {
+        if (ask.queue) entry.queue = queue;
+        return { kind: 'busy', holder: this.#holder };
+      }
+      entry.holders.set(claim.id, { claim, at: 0, slot: -1, ring: () => this.#leave(claim) });
+      entry.limit = Math.min(entry.limit, claim.permits);
+    }
+    this.#extend(claim, Math.max(claim.ttl, ask.holdAtLeast));
+    const fence = Math.max(this.#fence + 1, Date.now() * 1000);
+    this.#fence = fence + ask.turns - 1;
+    return { kind: 'granted', fence, contended: false };
+  }
+
+  async renew(claim: Claim): Promise<boolean> {
+    return this.#extend(claim, claim.ttl);
+  }
+
+  async release(claim: Claim, parting?: Parting): Promise<boolean> {
+    const { key } = claim;
+    const holding = this.#holding(claim);
+    const until = performance.now() + (parting?.keepFor ?? 0);
+    if (holding && parting && parting.record === undefined) {
+      this.#expiry.set(holding, until);
+      return true;
+    }
+    if (holding && parting?.record !== undefined) {
+      this.#dropRecord(key);
+      const done = { record: parting.record, at: 0, slot: -1, ring: () => this.#dropRecord(key) };
+      this.#records.set(key, done);
+      this.#expiry.set(done, until);
+    }
+    this.#leave(claim);
+    return holding !== undefined;
+  }
+
+  async inspect(key: string): Promise<LockInfo | null> {
+    const holders = this.#entries.get(key)?.holders;
+    if (!holders?.size) return null;
+    const until = holders.values().reduce((latest, { at }) => Math.max(latest, at), 0);
+    const leaseLeft = Math.max(0, Math.floor(until - performance.now()));
+    return { holder: this.#holder, holders: holders.size, leaseLeft, waiters: 0 };
+  }
+
+  async evict(key: string): Promise<boolean> {
+    const holders = [...(this.#entries.get(key)?.holders.values() ?? [])];
+    for (const { claim } of holders) this.#leave(claim);
+    this.#listener?.doubt(key);
+    return holders.length > 0;
+  }
+
+  async forget(key: string): Promise<boolean> {
+    return this.#dropRecord(key);
+  }
+
+  async health(): Promise<StoreHealth> {
+    return { reachable: true };
+  }
+
+  close(): void {
+    this.#expiry.stop();
+  }
+
+  #holding(claim: Claim): Holding | undefined {
+    return this.#entries.get(claim.key)?.holders.get(claim.id);
+  }
+
+  #extend(claim: Claim, duration: number): boolean {
+    const holding = this.#holding(claim);
+    if (holding) this.#expiry.set(holding, Math.max(holding.at, performance.now() + duration));
+    return holding !== undefined;
+  }
+
+  #leave(claim: Claim): void {
+    const entry = this.#entries.get(claim.key);
+    if (!entry) return;
+    const holding = entry.holders.get(claim.id);
+    if (holding) this.#expiry.clear(holding);
+    entry.holders.delete(claim.id);
+    if (entry.holders.size === 0 || claim.permits < UNLIMITED) {
+      entry.limit = entry.holders
+        .values()
+        .reduce((limit, other) => Math.min(limit, other.claim.permits), Infinity);
+    }
+    entry.queue = entry.queue.filter((place) => place.claim.id !== claim.id);
+    const woken = this.#records.has(claim.key)
+      ? entry.queue.splice(0).map((place) => place.claim)
+      : admitted(entry, entry.queue);
+    if (entry.holders.size + entry.queue.length === 0) this.#entries.delete(claim.key);
+    for (const { id } of woken) this.#listener?.wake(id);
+  }
+
+  #dropRecord(key: string): boolean {
+    const done = this.#records.get(key);
+    if (done) this.#expiry.clear(done);
+    return this.#records.delete(key);
+  }
+}
+
+/** The claims at the front of the queue that fit in beside the holders. */
+function admitted({ holders, limit }: Entry, queue: Entry['queue']): Claim[] {
+  const claims: Claim[] = [];
+  for (const { claim } of queue) {
+    limit = Math.min(limit, claim.permits);
+    if (holders.size + claims.length >= limit) break;
+    claims.push(claim);
+  }
+  return claims;
+}

@@ -1,0 +1,169 @@
+import { messageOf } from '../errors.js';
+import {
+  type Answer,
+  type Ask,
+  type Claim,
+  type LockInfo,
+  MAX_TURNS,
+  type Parting,
+  type Store,
+  StoreError,
+  type StoreHealth,
+  type StoreListener,
+} from './store.js';
+
+/** How long slower servers get to settle a split vote, once a majority has answered. */
+const STRAGGLER_WAIT = 50;
+
+/** Each server's answer, with `undefined` for one that failed or has not answered. */
+type Votes<T> = (T | undefined)[];
+
+const isGrant = (answer: Answer | undefined): boolean => answer?.kind === 'granted';
+
+/** Exclusive locks on a majority of independent stores. */
+export class QuorumStore implements Store {
+  readonly exclusiveOnly =
+    'A quorum offers exclusive locks only: no permits, shared mode or once-only work. ' +
+    'For those, use a single Redis, Sentinel or Cluster.';
+  readonly #members: Store[];
+  readonly #majority: number;
+  /** What stands for a claim on each server, once a failed try has been undone there. */
+  readonly #standIns = new WeakMap<Claim, Claim[]>();
+
+  constructor(members: Store[]) {
+    this.#members = members;
+    this.#majority = Math.floor(members.length / 2) + 1;
+  }
+
+  open(listener: StoreListener): void {
+    for (const member of this.#members) member.open(listener);
+  }
+
+  async acquire(claim: Claim, ask: Ask): Promise<Answer> {
+    let answers: Votes<Answer> = [];
+    try {
+      answers = await this.#poll(
+        (member, index) => member.acquire(this.#on(index, claim), ask),
+        isGrant,
+      );
+      const fences = answers.flatMap((answer) => (answer?.kind === 'granted' ? answer.fence : []));
+      if (fences.length < this.#majority) {
+        this.#undo(claim, answers);
+        return answers.find((answer) => answer?.kind === 'busy') as Answer;
+      }
+      // Any later majority shares a server with the one that learns this fence, whatever the clocks.
+      const fence = Math.max(...fences);
+      if (await this.renew(claim, fence + MAX_TURNS)) {
+        const contended = answers.some((answer) => answer?.kind === 'granted' && answer.contended);
+        return { kind: 'granted', fence, contended };
+      }
+      throw new StoreError('the lock was gone before a majority had confirmed it.', true);
+    } catch (error) {
+      this.#undo(claim, answers);
+      throw error;
+    }
+  }
+
+  renew(claim: Claim, fence?: number): Promise<boolean> {
+    return this.#stillHeld((member, index) => member.renew(this.#on(index, claim), fence));
+  }
+
+  async release(claim: Claim, parting?: Parting): Promise<boolean> {
+    const votes = await this.#poll(
+      (member, index) => member.release(this.#on(index, claim), parting),
+      Boolean,
+    );
+    return !this.#outvoted(votes);
+  }
+
+  async inspect(key: string): Promise<LockInfo | null> {
+    const found = (await this.#poll((member) => member.inspect(key), Boolean)).filter(Boolean);
+    return found[0] ?? null;
+  }
+
+  async evict(key: string): Promise<boolean> {
+    return (await this.#poll((member) => member.evict(key), Boolean)).includes(true);
+  }
+
+  forget(): Promise<boolean> {
+    return Promise.reject(new StoreError(this.exclusiveOnly, false));
+  }
+
+  async health(): Promise<StoreHealth> {
+    const all = await Promise.all(this.#members.map((member) => member.health()));
+    const well = all.filter((health) => health.problem === undefined);
+    const candidates = well.length >= this.#majority ? well : all.filter(({ problem }) => problem);
+    return candidates.find((health) => health.mayEvict) ?? (candidates[0] as StoreHealth);
+  }
+
+  close(): void {
+    for (const member of this.#members) member.close();
+  }
+
+  #on(index: number, claim: Claim): Claim {
+    return this.#standIns.get(claim)?.[index] ?? claim;
+  }
+
+  /** Gives back all but the places in queues. A late release must not hit the next try. */
+  #undo(claim: Claim, answers: Votes<Answer>): void {
+    const standIns = this.#members.map((member, index) => {
+      const tried = this.#on(index, claim);
+      if (answers[index]?.kind === 'busy') return tried;
+      member.release(tried).catch(() => {});
+      return { ...tried, attempt: tried.attempt + 1 };
+    });
+    this.#standIns.set(claim, standIns);
+  }
+
+  async #stillHeld(send: (member: Store, index: number) => Promise<boolean>): Promise<boolean> {
+    const votes = await this.#poll(send, Boolean);
+    if (votes.filter(Boolean).length >= this.#majority) return true;
+    if (this.#outvoted(votes)) return false;
+    throw new StoreError('too few servers of the quorum confirmed the lock.', true);
+  }
+
+  #outvoted(votes: Votes<boolean>): boolean {
+    return votes.filter((vote) => vote === false).length > this.#members.length - this.#majority;
+  }
+
+  /** Asks all servers, and waits for no more of them than the outcome needs. */
+  #poll<T>(
+    send: (member: Store, index: number) => Promise<T>,
+    isYes: (vote: T) => boolean,
+  ): Promise<Votes<T>> {
+    const size = this.#members.length;
+    const majority = this.#majority;
+    const votes: Votes<T> = [];
+    let [yes, no, failed] = [0, 0, 0];
+    let stragglers: NodeJS.Timeout | undefined;
+    let decided = false;
+    return new Promise((resolve, reject) => {
+      const decide = (): void => {
+        decided = true;
+        clearTimeout(stragglers);
+        resolve(votes);
+      };
+      const tally = (): void => {
+        if (yes + no < majority) return;
+        if (yes >= majority || no + failed > size - majority) decide();
+        else stragglers ??= setTimeout(decide, STRAGGLER_WAIT);
+      };
+      this.#members.forEach((member, index) => {
+        send(member, index).then(
+          (vote) => {
+            if (decided) return;
+            votes[index] = vote;
+            if (isYes(vote)) yes++;
+            else no++;
+            tally();
+          },
+          (error: unknown) => {
+            if (decided) return;
+            if (++failed <= size - majority) return tally();
+            reject(new StoreError(`no majority of the quorum answers: ${messageOf(error)}`, true));
+          },
+        );
+      });
+    });
+  }
+}

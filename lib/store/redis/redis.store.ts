@@ -1,0 +1,158 @@
+import {
+  type Answer,
+  type Ask,
+  type Claim,
+  type LockInfo,
+  MAX_TURNS,
+  type Parting,
+  type Store,
+  type StoreHealth,
+  type StoreListener,
+  UNLIMITED,
+} from '../store.js';
+import { holderOf, type Operation, Wire } from './batch.js';
+import { type Reply, Tag, Verb } from './script.js';
+import type { Notify } from './server-watch.js';
+import type { ServerOptions } from './server.js';
+import type { Topology } from './topology.js';
+
+export interface RedisStoreOptions {
+  prefix: string;
+  name: string | undefined;
+  /** The module's lease: the least that others are assumed to hold. */
+  ttl: number;
+  replicas: number | undefined;
+  notify: Notify;
+  connect(options: ServerOptions): Topology;
+}
+
+const PAUSED = 'it came back without its latest data, and the old leases may still be running.';
+
+const isOne = (reply: Reply): boolean => reply === 1;
+
+/** Turns the store's methods into operations of the script. */
+export class RedisStore implements Store {
+  readonly #wire: Wire;
+  readonly #options: RedisStoreOptions;
+  #topology!: Topology;
+  #lostDataAt: number | undefined;
+
+  constructor(options: RedisStoreOptions) {
+    this.#options = options;
+    this.#wire = new Wire(options.prefix, options.name);
+  }
+
+  open(listener: StoreListener): void {
+    const { prefix, replicas, notify } = this.#options;
+    this.#topology = this.#options.connect({
+      wire: this.#wire,
+      replicas,
+      notify,
+      up: () => listener.reconnected(),
+      message: (text) =>
+        text.startsWith('!')
+          ? listener.doubt(text.slice(1 + prefix.length))
+          : listener.wake(Number.parseInt(text)),
+      lostData: (time) => (this.#lostDataAt = Math.max(time, this.#lostDataAt ?? time)),
+      veto: ({ verb, ttl }) => (verb <= Verb.claim && this.#paused(ttl) ? PAUSED : undefined),
+    });
+  }
+
+  acquire(claim: Claim, { since, queue, turns, holdAtLeast }: Ask): Promise<Answer> {
+    const verb = claim.once ? Verb.claim : Verb.acquire;
+    const ms = Math.max(claim.ttl, holdAtLeast);
+    return this.#send(verb, claim, this.#toAnswer, ms, undefined, turns, queue ? since : -1);
+  }
+
+  renew(claim: Claim, fence = 0): Promise<boolean> {
+    this.#wire.fence = Math.max(this.#wire.fence, fence);
+    return this.#send(Verb.renew, claim, isOne, claim.ttl, undefined, Math.sign(fence));
+  }
+
+  release(claim: Claim, parting?: Parting): Promise<boolean> {
+    const verb = parting?.record === undefined ? Verb.release : Verb.record;
+    return this.#send(verb, claim, isOne, Math.ceil(parting?.keepFor ?? 0), parting?.record);
+  }
+
+  inspect(key: string): Promise<LockInfo | null> {
+    return this.#send(Verb.inspect, anyHolder(key), (reply) => {
+      if (typeof reply === 'number' || reply[0] !== Tag.info) return null;
+      const [, token, holders, ttl, waiters] = reply;
+      return { holder: holderOf(token), holders, leaseLeft: ttl < 0 ? Infinity : ttl, waiters };
+    });
+  }
+
+  evict(key: string): Promise<boolean> {
+    return this.#send(Verb.evict, anyHolder(key), isOne, 0, this.#wire.channelPrefix(''));
+  }
+
+  forget(key: string): Promise<boolean> {
+    return this.#send(Verb.forget, anyHolder(key), isOne);
+  }
+
+  async health(): Promise<StoreHealth> {
+    const servers = await this.#topology.servers();
+    const all = await Promise.all(servers.map((server) => server.health()));
+    const worst = all.find(({ problem }) => problem) ?? all.find(({ mayEvict }) => mayEvict);
+    const health = worst ?? all[0] ?? { reachable: false, problem: 'no node answers.' };
+    return this.#paused(0) ? { problem: PAUSED, ...health } : health;
+  }
+
+  close(): void {
+    this.#topology.close();
+  }
+
+  #paused(ttl: number): boolean {
+    if (this.#lostDataAt === undefined) return false;
+    return performance.now() < this.#lostDataAt + Math.max(ttl, this.#options.ttl);
+  }
+
+  readonly #toAnswer = (reply: Reply, turns: number): Answer => {
+    if (typeof reply === 'object' && reply[0] === Tag.busy) {
+      return { kind: 'busy', holder: holderOf(reply[1]) };
+    }
+    if (typeof reply === 'object' && reply[0] === Tag.done)
+      return { kind: 'done', record: reply[1] };
+    const contended = typeof reply === 'object';
+    const fence = contended ? (reply[1] as number) : reply;
+    this.#wire.fence = Math.max(this.#wire.fence, fence + (contended ? MAX_TURNS : turns) - 1);
+    return { kind: 'granted', fence, contended };
+  };
+
+  #send<T>(
+    verb: Verb,
+    claim: Claim,
+    decode: (reply: Reply, turns: number) => T,
+    ms = 0,
+    text?: string,
+    turns = 0,
+    since = -1,
+  ): Promise<T> {
+    return new Promise((resolve, reject) => {
+      const key = this.#wire.prefix + claim.key;
+      const operation: Operation = {
+        verb,
+        key,
+        id: claim.attempt === 0 ? String(claim.id) : `${claim.id}.${claim.attempt}`,
+        permits: claim.permits,
+        ttl: claim.ttl,
+        ms,
+        turns,
+        since,
+        text,
+        tag: this.#topology.tagOf(key),
+        route: 'batch',
+        redirects: 0,
+        memoryFull: false,
+        resolve: (reply) => resolve(decode(reply, turns)),
+        reject,
+      };
+      this.#topology.submit(operation);
+    });
+  }
+}
+
+/** For operations on a key as a whole, which need its set of holders too. */
+function anyHolder(key: string): Claim {
+  return { key, id: 0, attempt: 0, ttl: 0, permits: UNLIMITED, once: false };
+}

@@ -1,0 +1,112 @@
+import type { StoreHealth } from '../store.js';
+
+/** A replica that left may just have been promoted; Sentinel and Cluster get this long to say so. */
+const REPLICA_GRACE = 3000;
+
+export type Notify = (topic: string, message: string) => void;
+
+export interface WatchOptions {
+  replicas: number | undefined;
+  notify: Notify;
+  /** No lease that the lost data held was granted after `time`, on the monotonic clock. */
+  lostData(time: number): void;
+}
+
+type Info = Partial<Record<string, string>>;
+
+/** Reads a server's `INFO` over time: its replicas, its restarts and its eviction policy. */
+export class ServerWatch {
+  /** Replicas that must acknowledge a write. */
+  requiredReplicas: number;
+  readonly #options: WatchOptions;
+  #info: Info | undefined;
+  #seenAt = 0;
+  #replicaSeenAt = -Infinity;
+  #waitRefused = false;
+
+  constructor(options: WatchOptions) {
+    this.#options = options;
+    this.requiredReplicas = options.replicas ?? 0;
+  }
+
+  get health(): Omit<StoreHealth, 'reachable'> {
+    const info = this.#info;
+    return {
+      evictionPolicy: info?.maxmemory_policy,
+      mayEvict: info && mayEvict(info),
+      replicas: { connected: info && onlineReplicas(info), required: this.requiredReplicas },
+    };
+  }
+
+  /** Takes in a reading. Returns a reason to connect afresh, if there is one. */
+  read(text: string, freshConnection: boolean): string | undefined {
+    const info: Info = Object.fromEntries(
+      text.split('\r\n').map((line) => line.split(/:(.*)/, 2) as [string, string]),
+    );
+    if (info.role === 'slave') return 'the server is a read-only replica. Connect to the primary.';
+    if (info.loading === '1') return 'the server is still loading its data.';
+
+    const now = performance.now();
+    const before = this.#info;
+    if (before && before.run_id !== info.run_id) {
+      this.#replicaSeenAt = -Infinity;
+      this.#judgeSuccessor(before, info, now);
+    }
+    this.#info = info;
+    this.#seenAt = now;
+    if (mayEvict(info) && !(before && mayEvict(before))) {
+      this.#options.notify(
+        'eviction',
+        `Redis has maxmemory-policy ${info.maxmemory_policy}, so it may drop locks and done ` +
+          `records when memory runs short. Set it to noeviction.`,
+      );
+    }
+
+    if (this.#options.replicas !== undefined || this.#waitRefused) return undefined;
+    if (onlineReplicas(info) > 0) this.#replicaSeenAt = now;
+    const required = now - this.#replicaSeenAt < REPLICA_GRACE ? 1 : 0;
+    if (required < this.requiredReplicas && !freshConnection) {
+      return 'its replica has left; checking that it is still the primary.';
+    }
+    this.requiredReplicas = required;
+    return undefined;
+  }
+
+  refuseWait(): void {
+    if (this.#waitRefused) return;
+    this.#waitRefused = true;
+    this.requiredReplicas = 0;
+    this.#options.notify(
+      'wait',
+      'Redis refuses WAIT, so a failover can lose locks and done records. Allow +wait.',
+    );
+  }
+
+  #judgeSuccessor(before: Info, after: Info, now: number): void {
+    // Uptime comes in whole seconds, and may be up to one too high.
+    const leastUptime = Math.max(0, Number(after.uptime_in_seconds) - 1) * 1000 || 0;
+    const restarted = leastUptime <= now - this.#seenAt;
+    // A snapshot proves nothing: it lacks the leases granted since it was taken.
+    const keptData = restarted
+      ? after.aof_enabled === '1' &&
+        Number(after.aof_current_size) >= Number(before.aof_current_size) &&
+        Object.keys(after).some((field) => /^db\d+$/.test(field))
+      : [after.master_replid, after.master_replid2].includes(before.master_replid);
+    if (keptData) return;
+    this.#options.lostData(restarted ? now - leastUptime : now);
+    this.#options.notify(
+      'restart',
+      'Redis came back without its latest data. No lock is granted until the old leases have ended.',
+    );
+  }
+}
+
+function onlineReplicas(info: Info): number {
+  return Object.entries(info).filter(
+    ([field, value]) => /^slave\d+$/.test(field) && value?.includes('state=online'),
+  ).length;
+}
+
+function mayEvict({ maxmemory, maxmemory_policy: policy }: Info): boolean {
+  return policy !== undefined && policy !== 'noeviction' && maxmemory !== '0';
+}

@@ -1,0 +1,267 @@
+import type { Redis, RedisOptions } from 'ioredis';
+import { messageOf } from '../../errors.js';
+import { StoreError, type StoreHealth } from '../store.js';
+import { needsReplica, type Operation, type Wire } from './batch.js';
+import { Connection, type ConnectionOptions, isRefusal } from './connection.js';
+import {
+  BATCH_BYTES,
+  type Reply,
+  type Script,
+  SCRIPT,
+  SCRIPT_WHEN_FULL,
+  Tag,
+  Verb,
+} from './script.js';
+
+/** Small enough that Node prepares one batch while Redis runs another. */
+const BATCH_SIZE = 64;
+/** The rest waits here, where renewals can overtake it. */
+const FLIGHTS = 8;
+const REPLICA_TIMEOUT = 500;
+
+export interface ServerOptions extends Omit<ConnectionOptions, 'channel' | 'down'> {
+  wire: Wire;
+  /** Why this operation may not be sent now, if so. */
+  veto(operation: Operation): string | undefined;
+  down?(): void;
+  /** Takes over an operation that Cluster has sent elsewhere. */
+  redirect?(operation: Operation, error: string): void;
+}
+
+/** Sends operations to one primary, in batches, and waits for its replicas. */
+export class Server {
+  readonly #connection: Connection;
+  readonly #options: ServerOptions;
+  readonly #loaded = new Set<Script>();
+  readonly #renewals: Operation[] = [];
+  #others: Operation[] = [];
+  #taken = 0;
+  #flights = 0;
+  #awaitingReplicas = false;
+  #scheduled = false;
+
+  constructor(redisOptions: RedisOptions, options: ServerOptions) {
+    this.#options = options;
+    this.#connection = new Connection(redisOptions, {
+      ...options,
+      channel: options.wire.channel(''),
+      up: () => {
+        options.up();
+        this.#flush();
+      },
+      down: () => {
+        this.#failQueued();
+        options.down?.();
+      },
+    });
+  }
+
+  submit(operation: Operation): void {
+    const { problem } = this.#connection;
+    if (problem) {
+      this.#options.down?.();
+      return operation.reject(new StoreError(problem, false));
+    }
+    // A release stays in one batch with the next local waiter's ask, which then keeps its turn.
+    const full = this.#others.length - this.#taken >= BATCH_SIZE;
+    if (full && this.#others.at(-1)?.key !== operation.key) this.#flush();
+    (operation.verb === Verb.renew ? this.#renewals : this.#others).push(operation);
+    this.#schedule();
+  }
+
+  async health(): Promise<StoreHealth> {
+    const connection = this.#connection;
+    const reachable = await connection.probe();
+    const health = { reachable, ...connection.watch.health };
+    if (!reachable) return { ...health, problem: connection.problem ?? 'it does not answer.' };
+    const { connected = Infinity, required = 0 } = health.replicas ?? {};
+    return connected < required
+      ? { ...health, problem: 'too few replicas are connected.' }
+      : health;
+  }
+
+  close(): void {
+    this.#connection.close();
+    this.#failQueued();
+  }
+
+  #failQueued(): void {
+    const { problem } = this.#connection;
+    if (!problem) return;
+    const queued = [...this.#renewals.splice(0), ...this.#others.splice(0).slice(this.#taken)];
+    this.#taken = 0;
+    fail(queued, problem, false);
+  }
+
+  // When idle, send at once. When busy, gather what this turn of the event loop brings.
+  #schedule(): void {
+    if (this.#scheduled) return;
+    this.#scheduled = true;
+    if (this.#flights === 0) process.nextTick(this.#flushScheduled);
+    else setImmediate(this.#flushScheduled);
+  }
+
+  readonly #flushScheduled = (): void => {
+    this.#scheduled = false;
+    this.#flush();
+  };
+
+  #flush(): void {
+    const { client, watch } = this.#connection;
+    while (client && this.#flights < FLIGHTS && !this.#awaitingReplicas) {
+      // WAIT stalls its connection, so all that has gathered meanwhile shares the next one.
+      const operations = this.#take(BATCH_SIZE * (watch.requiredReplicas > 0 ? FLIGHTS : 1));
+      if (operations.length === 0) return;
+      void this.#fly(client, operations);
+    }
+  }
+
+  #take(limit: number): Operation[] {
+    const operations = this.#renewals.length > 0 ? this.#renewals.splice(0, limit) : [];
+    const others = this.#others;
+    let bytes = 0;
+    while (this.#taken < others.length && bytes < BATCH_BYTES) {
+      const next = others[this.#taken] as Operation;
+      const excess = operations.length - limit;
+      if (excess > 0 || (excess === 0 && next.key !== operations.at(-1)?.key)) break;
+      this.#taken++;
+      const veto = this.#options.veto(next);
+      if (veto) next.reject(new StoreError(veto, false));
+      else operations.push(next);
+      bytes += next.text?.length ?? 0;
+    }
+    if (this.#taken * 2 >= others.length) {
+      this.#others = others.slice(this.#taken);
+      this.#taken = 0;
+    }
+    return operations;
+  }
+
+  async #fly(client: Redis, operations: Operation[]): Promise<void> {
+    const replicas = this.#connection.watch.requiredReplicas;
+    const confirm = replicas > 0 && operations.some((operation) => needsReplica(operation));
+    const { promise: shortfall, resolve } = Promise.withResolvers<string | undefined>();
+    this.#flights++;
+    client.stream.cork();
+    const calls = group(operations).map((batch) =>
+      this.#call(client, batch, confirm ? shortfall : undefined),
+    );
+    if (confirm) resolve(this.#awaitReplicas(client, replicas));
+    client.stream.uncork();
+    await (calls.length === 1 && !confirm
+      ? calls[0]
+      : Promise.all([...calls, confirm && shortfall]));
+    this.#flights--;
+    if (this.#others.length + this.#renewals.length > 0) this.#schedule();
+  }
+
+  /** Returns why the writes so far do not count, if they do not. */
+  async #awaitReplicas(client: Redis, replicas: number): Promise<string | undefined> {
+    this.#awaitingReplicas = true;
+    try {
+      const confirmed = await client.wait(replicas, REPLICA_TIMEOUT);
+      if (confirmed >= replicas) return undefined;
+      return `${confirmed} of ${replicas} replicas confirmed the write. Check them, or set "replicas".`;
+    } catch (error) {
+      if (!/^(NOPERM|ERR unknown command)/.test(messageOf(error))) return messageOf(error);
+      this.#connection.watch.refuseWait();
+      return undefined;
+    } finally {
+      this.#awaitingReplicas = false;
+    }
+  }
+
+  async #call(
+    client: Redis,
+    batch: Operation[],
+    replicaShortfall: Promise<string | undefined> | undefined,
+  ): Promise<void> {
+    const { wire } = this.#options;
+    const { tag, route } = batch[0] as Operation;
+    const channel = wire.channel(tag);
+    const listens = this.#connection.listensOn(channel);
+    const script = batch.some((operation) => operation.memoryFull) ? SCRIPT_WHEN_FULL : SCRIPT;
+    const known = this.#loaded.has(script);
+    this.#loaded.add(script);
+    const args = wire.encode(known ? script.sha : script.source, batch, listens);
+    let replies: Reply[];
+    try {
+      if (route === 'asking') client.asking().catch(() => {});
+      replies = (await client.call(known ? 'evalsha' : 'eval', args)) as Reply[];
+    } catch (error) {
+      return this.#recover(batch, script, error);
+    }
+    const shortfall = replicaShortfall && (await replicaShortfall);
+    batch.forEach((operation, index) => {
+      const reply = replies[index];
+      if (reply === undefined) return this.submit(operation);
+      if (shortfall && needsReplica(operation, reply)) return fail([operation], shortfall, true);
+      if (typeof reply === 'object' && reply[0] === Tag.failed) {
+        return fail([operation], explain(reply[1]), reply[1] !== 'OOM');
+      }
+      operation.resolve(reply);
+      if (tag && !listens && operation.since >= 0 && isBusy(reply)) {
+        // Once it can be woken, the waiter should come back for a place in the queue.
+        void this.#connection.listenOnShard(channel).then((subscribed) => {
+          if (subscribed) this.#options.message(operation.id);
+        });
+      }
+    });
+  }
+
+  /** A batch that Redis refused has not run, so it is safe to send again. */
+  #recover(batch: Operation[], script: Script, error: unknown): void {
+    if (!isRefusal(error)) return fail(batch, 'the connection was lost.', true);
+    const message = messageOf(error);
+    const code = message.split(' ', 1)[0] ?? '';
+    if (code === 'NOSCRIPT') this.#loaded.delete(script);
+    if (code === 'READONLY') this.#connection.reconnect('the server has become read-only.');
+    if (code === 'CLUSTERDOWN') this.#options.down?.();
+    for (const operation of batch) {
+      if (this.#options.redirect && ['MOVED', 'ASK', 'TRYAGAIN'].includes(code)) {
+        this.#options.redirect(operation, message);
+        continue;
+      }
+      if (code === 'OOM' && script === SCRIPT) operation.memoryFull = true;
+      // A key that the user may not touch must not fail its neighbours.
+      else if (code === 'NOPERM' && batch.length > 1) operation.route = 'single';
+      else if (code !== 'NOSCRIPT') {
+        fail([operation], explain(message), code === 'ERR');
+        continue;
+      }
+      this.submit(operation);
+    }
+  }
+}
+
+/** Splits operations into script calls: one for each Cluster slot, and none too long. */
+function group(operations: Operation[]): Operation[][] {
+  const batches: Operation[][] = [];
+  const open = new Map<string, Operation[]>();
+  for (const operation of operations) {
+    let batch = operation.route === 'batch' ? open.get(operation.tag) : undefined;
+    if (!batch || (batch.length >= BATCH_SIZE && batch.at(-1)?.key !== operation.key)) {
+      batches.push((batch = []));
+      if (operation.route === 'batch') open.set(operation.tag, batch);
+    }
+    batch.push(operation);
+  }
+  return batches;
+}
+
+function isBusy(reply: Reply): boolean {
+  return typeof reply === 'object' && reply[0] === Tag.busy;
+}
+
+function fail(operations: Operation[], reason: string, mayHaveActed: boolean): void {
+  const error = new StoreError(reason, mayHaveActed);
+  for (const operation of operations) operation.reject(error);
+}
+
+function explain(message: string): string {
+  if (message.startsWith('OOM')) return 'its memory is full. Free some, or raise maxmemory.';
+  if (/^(MOVED|CROSSSLOT)/.test(message))
+    return 'it is a Cluster. Pass an ioredis Cluster as "redis".';
+  if (message.includes("near '#'")) return 'it is too old. Use Redis 7 or later, or Valkey.';
+  return message;
+}
