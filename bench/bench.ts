@@ -1,0 +1,62 @@
+import { execFileSync } from 'node:child_process';
+import { writeFileSync } from 'node:fs';
+import { arch, availableParallelism, cpus, totalmem } from 'node:os';
+import { parseArgs } from 'node:util';
+import { writeSection } from '../tools/docs.js';
+import { redisBinary } from '../tools/redis-binary.js';
+import { measureHttp } from './http.js';
+import { measureLimits } from './limits.js';
+import { race, type Race } from './race.js';
+import { chart, raceTables } from './report.js';
+import { progress } from './rounds.js';
+import { WORKLOADS } from './workloads.js';
+
+const { values, positionals } = parseArgs({
+  allowPositionals: true,
+  options: {
+    rounds: { type: 'string', default: '3' },
+    seconds: { type: 'string', default: '1.5' },
+    only: { type: 'string', default: '' },
+    write: { type: 'boolean', default: false },
+  },
+});
+const plan = {
+  rounds: Number(values.rounds),
+  seconds: Number(values.seconds),
+  only: new RegExp(values.only),
+};
+const parts = [...WORKLOADS.map(({ id }) => id), 'http', 'limits'];
+const partial = positionals.length > 0 || values.only !== '';
+if (
+  !(plan.rounds >= 1 && plan.seconds > 0) ||
+  positionals.some((part) => !parts.includes(part)) ||
+  (values.write && partial)
+) {
+  console.error(
+    `Usage: npm run bench -- [parts] [--rounds 3] [--seconds 1.5] [--only <pattern of rows>]\n` +
+      `Parts: ${parts.join(', ')}. After a whole run, --write updates docs/performance.md.`,
+  );
+  process.exit(2);
+}
+const wanted = (part: string): boolean => positionals.length === 0 || positionals.includes(part);
+
+const races: Race[] = [];
+for (const workload of WORKLOADS) if (wanted(workload.id)) races.push(await race(workload, plan));
+const tables = raceTables(races);
+if (wanted('http')) tables.push(await measureHttp(plan));
+if (wanted('limits')) tables.push(await measureLimits());
+progress('');
+
+const { path, env } = redisBinary();
+const server = /(\w+) server v=(\S+)/i.exec(
+  execFileSync(path, ['--version'], { env, encoding: 'utf8' }),
+);
+const setting =
+  `Medians of ${plan.rounds} rounds of ${plan.seconds} s, on ${availableParallelism()} ${arch()} cores ` +
+  `(${cpus()[0]?.model}) with ${Math.round(totalmem() / 2 ** 30)} GiB, Node ${process.versions.node} and ${server?.[1]} ${server?.[2]}.`;
+const report = [setting, ...tables].join('\n\n');
+console.log(`\n${report}`);
+if (values.write) {
+  writeSection('performance.md', report);
+  writeFileSync(new URL('../docs/performance.svg', import.meta.url), chart(races));
+}

@@ -1,0 +1,10 @@
+import { readFileSync, writeFileSync } from 'node:fs';
+
+/** Replaces what stands between a page's two `<!-- measured -->` marks. */
+export function writeSection(page: string, text: string): void {
+  const mark = '<!-- measured -->';
+  const file = new URL(`../docs/${page}`, import.meta.url);
+  const [before, , after] = readFileSync(file, 'utf8').split(mark);
+  if (after === undefined) throw new Error(`docs/${page} needs two ${mark} marks.`);
+  writeFileSync(file, `${before}${mark}\n\n${text}\n\n${mark}${after}`);
+}
