@@ -9,8 +9,12 @@ export interface Alarm {
   ring(now: number): void;
 }
 
-/** Any number of alarms on one timer, kept in a binary heap. */
+/**
+ * Any number of alarms on one timer. Nearly all are cleared before it fires, so they are kept unsorted
+ * until then, and only the survivors go into a binary heap.
+ */
 export class Alarms {
+  readonly #fresh: Alarm[] = [];
   readonly #heap: Alarm[] = [];
   readonly #keepsProcessAlive: boolean;
   // A timer inherits the async context that sets it, which must not be some caller's lock.
@@ -24,42 +28,46 @@ export class Alarms {
   }
 
   all(): Alarm[] {
-    return [...this.#heap];
+    return [...this.#heap, ...this.#fresh];
   }
 
   set(alarm: Alarm, at: number): void {
     alarm.at = at;
     if (alarm.slot < 0) {
-      alarm.slot = this.#heap.push(alarm) - 1;
+      alarm.slot = this.#fresh.push(alarm) - 1;
       if (alarm.slot === 0 && this.#keepsProcessAlive) this.#timer?.ref();
+    } else if (this.#fresh[alarm.slot] !== alarm) {
+      this.#sift(alarm);
     }
-    this.#sift(alarm);
-    if (at < this.#timerAt) this.#arm(at);
+    // A timer is also what keeps the process alive, so an endless wait gets one too.
+    if (at < this.#timerAt || this.#timerAt === Infinity) this.#arm(at);
   }
 
   clear(alarm: Alarm): void {
     if (alarm.slot < 0) return;
-    const last = this.#heap.pop() as Alarm;
+    const list = this.#fresh[alarm.slot] === alarm ? this.#fresh : this.#heap;
+    const last = list.pop() as Alarm;
     if (last !== alarm) {
-      last.slot = alarm.slot;
-      this.#sift(last);
+      list[(last.slot = alarm.slot)] = last;
+      if (list === this.#heap) this.#sift(last);
     }
     alarm.slot = -1;
     // The timer stays, since the next alarm is likely to be later and can use it.
-    if (this.#heap.length === 0) this.#timer?.unref();
+    if (this.#fresh.length + this.#heap.length === 0) this.#timer?.unref();
   }
 
   /** No alarm rings after this, whenever it is set. */
   stop(): void {
-    for (const alarm of this.#heap.splice(0)) alarm.slot = -1;
+    for (const alarm of this.all()) this.clear(alarm);
     clearTimeout(this.#timer);
     this.#timerAt = -Infinity;
   }
 
   #arm(at: number): void {
     clearTimeout(this.#timer);
-    this.#timerAt = at;
-    const delay = Math.min(Math.max(1, Math.ceil(at - performance.now())), LONGEST_TIMER);
+    const now = performance.now();
+    this.#timerAt = Math.min(at, now + LONGEST_TIMER - 1);
+    const delay = Math.max(1, Math.ceil(this.#timerAt - now));
     this.#timer = this.#outsideCalls(() => setTimeout(() => this.#ringDue(), delay));
     if (!this.#keepsProcessAlive) this.#timer.unref();
   }
@@ -68,12 +76,20 @@ export class Alarms {
     const now = performance.now();
     this.#timerAt = -Infinity;
     let next: Alarm | undefined;
-    while ((next = this.#heap[0]) && next.at <= now) {
+    while ((next = this.#earliest()) && next.at <= now) {
       this.clear(next);
       next.ring(now);
     }
     this.#timerAt = Infinity;
     if (next) this.#arm(next.at);
+  }
+
+  #earliest(): Alarm | undefined {
+    for (const alarm of this.#fresh.splice(0)) {
+      alarm.slot = this.#heap.push(alarm) - 1;
+      this.#sift(alarm);
+    }
+    return this.#heap[0];
   }
 
   #sift(alarm: Alarm): void {

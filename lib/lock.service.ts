@@ -48,8 +48,12 @@ export class LockService {
   withLock<T>(keys: Keys, work: Work<T>, options?: LockOptions & { ifBusy?: 'wait' }): Promise<T>;
   /** With `ifBusy: 'skip'`, resolves to `undefined` if the key is busy. */
   withLock<T>(keys: Keys, work: Work<T>, options: LockOptions): Promise<T | undefined>;
-  async withLock<T>(keys: Keys, work: Work<T>, options?: LockOptions): Promise<T | undefined> {
-    return await this.locker.run(keys, this.#terms(options), checkedWork(work));
+  withLock<T>(keys: Keys, work: Work<T>, options?: LockOptions): Promise<T | undefined> {
+    try {
+      return this.locker.run(keys, this.#terms(options), checkedWork(work));
+    } catch (error) {
+      return Promise.reject(error);
+    }
   }
 
   /**

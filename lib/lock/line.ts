@@ -62,12 +62,8 @@ export class Line {
   remove(waiter: Waiter): void {
     this.site.waiting--;
     this.#waiters--;
-    if (waiter.claim) {
-      if (!waiter.triesOnce) this.#askers--;
-      this.site.askers.delete(waiter.claim.id);
-    } else {
-      this.#unlink(waiter);
-    }
+    if (!waiter.claim) this.#unlink(waiter);
+    else if (!waiter.triesOnce) this.#askers--;
     this.#advance();
   }
 
@@ -147,7 +143,6 @@ export class Line {
     const { ttl, permits, once } = terms;
     const id = ++this.site.lastClaimId;
     if (!waiter.triesOnce) this.#askers++;
-    this.site.askers.set(id, waiter);
     waiter.startAsking({ key, id, attempt: 0, ttl, permits, once });
   }
 

@@ -34,31 +34,29 @@ export function currentLock(): Lock | undefined {
 export class Hold implements Lock {
   ended = false;
   readonly parent: Hold | undefined;
-  readonly #names: string[];
-  /** One for each name; names that mean the same key share one. */
-  readonly #leases: Lease[];
+  readonly leases: Lease[];
+  readonly #byName: Map<string, Lease> | undefined;
   #controller: AbortController | undefined;
   #watcher: (() => void) | undefined;
 
-  constructor(names: string[], leases: Lease[]) {
-    this.#names = names;
-    this.#leases = leases;
+  constructor(leases: Lease[], byName?: Map<string, Lease>) {
+    this.leases = leases;
+    this.#byName = byName;
     // Skipping the ended ones keeps a loop that reschedules itself from growing a chain.
     this.parent = currentLock() as Hold | undefined;
   }
 
   get key(): string {
-    return this.#names[0] as string;
+    return this.#byName?.keys().next().value ?? (this.leases[0] as Lease).name;
   }
 
   get fence(): number {
-    return (this.#leases[0] as Lease).root.fence;
+    return (this.leases[0] as Lease).root.fence;
   }
 
   get fences(): Record<string, number> {
-    return Object.fromEntries(
-      this.#leases.map((lease, index) => [this.#names[index], lease.root.fence]),
-    );
+    if (!this.#byName) return { [this.key]: this.fence };
+    return Object.fromEntries(this.#byName.entries().map(([name, { root }]) => [name, root.fence]));
   }
 
   get signal(): AbortSignal {
@@ -69,18 +67,18 @@ export class Hold implements Lock {
     };
     if (!this.#watcher && !this.ended) {
       this.#watcher = check;
-      for (const lease of this.#leases) lease.watch(check);
+      for (const lease of this.leases) lease.watch(check);
     }
     check();
     return controller.signal;
   }
 
   find(matches: (lease: Lease) => boolean): Lease | undefined {
-    return this.ended ? undefined : this.#leases.find(matches);
+    return this.ended ? undefined : this.leases.find(matches);
   }
 
   loss(now: number): LockLostError | undefined {
-    for (const lease of this.#leases) {
+    for (const lease of this.leases) {
       const loss = lease.loss(now);
       if (loss) return loss;
     }
@@ -103,19 +101,19 @@ export class Hold implements Lock {
   end(now: number): Promise<unknown> | undefined {
     if (this.ended) return undefined;
     this.ended = true;
-    const watcher = this.#watcher;
-    const release = (lease: Lease): Promise<unknown> | undefined => {
-      const lost = lease.loss(now) !== undefined;
-      if (watcher) lease.unwatch(watcher);
-      const { events } = lease.line.site;
-      if (events.observed) {
-        const { name: key, terms, startedAt } = lease;
-        events.emit({ type: 'released', key, label: terms.label, held: now - startedAt, lost });
-      }
-      return lease.release(now);
-    };
-    const leases = this.#leases;
-    if (leases.length === 1) return release(leases[0] as Lease);
-    return Promise.all([...new Set(leases)].map(async (lease) => release(lease)));
+    const { leases } = this;
+    if (leases.length === 1) return this.#release(leases[0] as Lease, now);
+    return Promise.all(leases.flatMap((lease) => this.#release(lease, now) ?? []));
+  }
+
+  #release(lease: Lease, now: number): Promise<unknown> | undefined {
+    const lost = lease.loss(now) !== undefined;
+    if (this.#watcher) lease.unwatch(this.#watcher);
+    const { events } = lease.line.site;
+    if (events.observed) {
+      const { name: key, terms, startedAt } = lease;
+      events.emit({ type: 'released', key, label: terms.label, held: now - startedAt, lost });
+    }
+    return lease.release(now);
   }
 }

@@ -29,6 +29,9 @@ export interface LockerOptions {
   maxWaiters: number;
 }
 
+/** By key as given, in the order given. Two spellings of one key share a lease. */
+type Leases = Map<string, Lease>;
+
 export type Work<T> = (lock: Lock) => T | PromiseLike<T>;
 
 /** Takes locks, and runs work under them. */
@@ -55,38 +58,33 @@ export class Locker {
     work: Work<T>,
     onSkip?: () => void,
   ): Promise<T | undefined> {
-    const hold = await this.acquire(keys, terms);
+    const since = performance.now();
+    let hold: Hold | null;
+    try {
+      hold = this.hold(await this.#take(keys, terms, since), since);
+    } catch (error) {
+      throw this.reported(error, terms, since);
+    }
     if (!hold) return void onSkip?.();
+
     let value: T;
+    let now: number;
     try {
       value = await innermostHold.run(hold, work, hold);
-    } catch (error) {
-      await hold.end(performance.now());
-      throw error;
+    } finally {
+      now = performance.now();
+      await hold.end(now);
     }
-    await hold.release();
+    const loss = hold.loss(now);
+    if (loss) throw loss;
     return value;
   }
 
-  /** Keys are taken one by one in sorted order, so no two callers wait for each other. */
   async acquire(keys: unknown, terms: Terms): Promise<Hold | null> {
     const since = performance.now();
-    const deadline = since + longestWait(terms);
-    const names = namesOf(keys, terms.label);
-    const wanted = names.map((name) => lockKey(name, this.#lockPrefix, terms.label));
-    const order = wanted.length === 1 ? wanted : [...new Set(wanted)].sort();
-    const leases: Lease[] = [];
     try {
-      for (const key of order) {
-        const name = names[wanted.indexOf(key)] as string;
-        const lease = await this.request({ name, key, terms, since, deadline });
-        if (!(lease instanceof Lease)) return await giveBack(leases);
-        leases.push(lease);
-      }
-      const byName = wanted.length === 1 ? leases : wanted.map((key) => leases[order.indexOf(key)]);
-      return this.hold(names, byName as Lease[], since);
+      return this.hold(await this.#take(keys, terms, since), since);
     } catch (error) {
-      await giveBack(leases);
       throw this.reported(error, terms, since);
     }
   }
@@ -105,13 +103,18 @@ export class Locker {
   }
 
   /** Makes the `Lock`, unless a lease ended while the caller waited for the others or for its turn. */
-  hold(names: string[], leases: Lease[], since: number): Hold {
-    const hold = new Hold(names, leases);
+  hold(taken: Outcome | Leases, since: number): Hold | null {
+    if (taken === null || typeof taken === 'string') return null;
+    const hold =
+      taken instanceof Lease ? new Hold([taken]) : new Hold([...new Set(taken.values())], taken);
     const now = performance.now();
     const loss = hold.loss(now);
-    if (loss) throw new LockUnavailableError(loss.key, `before the work began, ${loss.reason}.`);
+    if (loss) {
+      void giveBack(hold.leases);
+      throw new LockUnavailableError(loss.key, `before the work began, ${loss.reason}.`);
+    }
     if (this.events.observed) {
-      for (const { name: key, terms } of new Set(leases)) {
+      for (const { name: key, terms } of hold.leases) {
         this.events.emit({ type: 'acquired', key, label: terms.label, waited: now - since });
       }
     }
@@ -160,6 +163,38 @@ export class Locker {
     return unwritten;
   }
 
+  #take(keys: unknown, terms: Terms, since: number): Promise<Outcome | Leases> {
+    const deadline = since + longestWait(terms);
+    const requestFor = (given: unknown): Request => {
+      const name = checkedKey(given, terms.label);
+      return { name, key: lockKey(name, this.#lockPrefix, terms.label), terms, since, deadline };
+    };
+    if (!Array.isArray(keys)) return this.request(requestFor(keys));
+    if (keys.length === 0 || keys.length > MAX_KEYS) {
+      throw new LockKeyError(
+        `${terms.label}: a lock takes 1 to ${MAX_KEYS} keys, not ${keys.length}.`,
+      );
+    }
+    return this.#takeAll(Array.from(keys, requestFor));
+  }
+
+  /** Keys are taken one by one in sorted order, so no two callers wait for each other. */
+  async #takeAll(requests: Request[]): Promise<Leases | null> {
+    const byKey = new Map<string, Lease>();
+    try {
+      for (const request of requests.toSorted((a, b) => (a.key < b.key ? -1 : 1))) {
+        if (byKey.has(request.key)) continue;
+        const lease = await this.request(request);
+        if (!(lease instanceof Lease)) return await giveBack([...byKey.values()]);
+        byKey.set(request.key, lease);
+      }
+    } catch (error) {
+      await giveBack([...byKey.values()]);
+      throw error;
+    }
+    return new Map(requests.map(({ name, key }) => [name, byKey.get(key) as Lease]));
+  }
+
   /** Calls nested in one lease queue for it among themselves, by the rules of any other lock. */
   async #requestInside(outer: Lease, request: Request): Promise<Outcome> {
     const { name, terms } = request;
@@ -186,14 +221,6 @@ export class Locker {
       else await outer.release(performance.now());
     }
   }
-}
-
-function namesOf(keys: unknown, label: string): string[] {
-  if (!Array.isArray(keys)) return [checkedKey(keys, label)];
-  if (keys.length === 0 || keys.length > MAX_KEYS) {
-    throw new LockKeyError(`${label}: a lock takes 1 to ${MAX_KEYS} keys, not ${keys.length}.`);
-  }
-  return Array.from(keys, (key) => checkedKey(key, label));
 }
 
 async function giveBack(leases: Lease[]): Promise<null> {

@@ -12,7 +12,8 @@ const CLOSED = 'the application is shutting down.';
 /** Everything that this process waits for and holds in one store. */
 export class Site implements StoreListener {
   readonly alarms = new Alarms(true);
-  readonly askers = new Map<number, Waiter>();
+  /** The waiters that the store has turned down, by their claim's id. */
+  readonly refused = new Map<number, Waiter>();
   readonly store: Store;
   readonly events: Events;
   readonly releases: Releases;
@@ -20,6 +21,8 @@ export class Site implements StoreListener {
   waiting = 0;
   holding = 0;
   asksInFlight = 0;
+  /** A wake-up can overtake the first answer, as it comes over another connection. */
+  strayWakes = 0;
   lastClaimId = 0;
   closed = false;
   readonly #lines = new Map<string, Line>();
@@ -66,7 +69,9 @@ export class Site implements StoreListener {
   }
 
   wake(id: number): void {
-    this.askers.get(id)?.wake();
+    const waiter = this.refused.get(id);
+    if (waiter) waiter.wake();
+    else this.strayWakes++;
   }
 
   doubt(key: string): void {
@@ -77,7 +82,7 @@ export class Site implements StoreListener {
   reconnected(): void {
     this.releases.ring(performance.now());
     for (const lease of this.#leases()) lease.renew();
-    for (const waiter of this.askers.values()) waiter.wake();
+    for (const waiter of this.refused.values()) waiter.wake();
   }
 
   /** Turns waiters away, and tells holders that their locks are no longer renewed. */

@@ -36,7 +36,8 @@ export class Waiter implements Alarm {
   readonly #reject: (error: unknown) => void;
   readonly #abortListener: Disposable | undefined;
   #askedAt: number | undefined;
-  #retries = 0;
+  #strayWakes = 0;
+  #refusals = 0;
   #woken = false;
   #overdue: boolean;
   #settled = false;
@@ -115,6 +116,7 @@ export class Waiter implements Alarm {
     const turns = terms.once ? 1 : Math.min(1 + line.length, MAX_TURNS);
     const ask = { since, queue: !this.triesOnce, turns, holdAtLeast: terms.holdAtLeast };
     this.#woken = false;
+    this.#strayWakes = line.site.strayWakes;
     line.site.asksInFlight++;
     line.site.store.acquire(this.claim as Claim, ask).then(
       (answer) => {
@@ -158,14 +160,19 @@ export class Waiter implements Alarm {
     if (this.#settled) return this.#eraseTraces();
     this.#line.meet(obstacle);
     if (this.#overdue) return this.#giveUp(obstacle);
+    const { site } = this.#line;
+    if (this.#refusals++ === 0) {
+      site.refused.set((this.claim as Claim).id, this);
+      this.#woken ||= site.strayWakes !== this.#strayWakes;
+    }
     if (this.#woken) return this.#ask();
     const { terms, deadline } = this.request;
     // The last retry is the one at the deadline.
     const retryAt =
-      ++this.#retries < terms.retry.maxRetries
-        ? performance.now() + pauseBefore(terms.retry, this.#retries)
+      this.#refusals < terms.retry.maxRetries
+        ? performance.now() + pauseBefore(terms.retry, this.#refusals)
         : deadline;
-    this.#line.site.alarms.set(this, Math.min(retryAt, deadline));
+    site.alarms.set(this, Math.min(retryAt, deadline));
   }
 
   #giveUp(obstacle: Obstacle = { reason: 'it did not answer in time.' }): void {
@@ -179,7 +186,9 @@ export class Waiter implements Alarm {
     if (this.#settled) return;
     this.#settled = true;
     this.#abortListener?.[Symbol.dispose]();
-    this.#line.site.alarms.clear(this);
+    const { alarms, refused } = this.#line.site;
+    alarms.clear(this);
+    if (this.#refusals > 0) refused.delete((this.claim as Claim).id);
     // With a request in flight this waits for the answer, so that the release cannot overtake it.
     if (this.#askedAt === undefined) this.#eraseTraces();
     this.#line.remove(this);

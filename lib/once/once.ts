@@ -53,7 +53,7 @@ export class Once {
       const found = await locker.request({ name: key, key, terms: claim, since, deadline });
       if (typeof found === 'string') return this.#duplicate(key, found, terms, sender, since);
       lease = found as Lease;
-      hold = locker.hold([key], [lease], since);
+      hold = locker.hold(lease, since) as Hold;
     } catch (error) {
       throw locker.reported(error, claim, since);
     }

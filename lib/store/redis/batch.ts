@@ -1,17 +1,15 @@
 import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import { OWN_PREFIX } from '../../keys.js';
-import type { LockHolder, StoreError } from '../store.js';
+import type { Claim, LockHolder, StoreError } from '../store.js';
 import { type Reply, Tag, Verb } from './script.js';
 
 /** One step of the script, and its way back to the caller. */
 export interface Operation {
   readonly verb: Verb;
+  readonly claim: Claim;
   /** With the prefix. */
   readonly key: string;
-  readonly id: string;
-  readonly permits: number;
-  readonly ttl: number;
   /** How long what it writes is to live. */
   readonly ms: number;
   readonly turns: number;
@@ -25,8 +23,9 @@ export interface Operation {
   redirects: number;
   /** Redis has refused it for lack of memory. */
   memoryFull: boolean;
-  resolve(reply: Reply): void;
-  reject(error: StoreError): void;
+  readonly decode: (reply: Reply, fenceBase: number, turns: number) => unknown;
+  readonly resolve: (value: never) => void;
+  readonly reject: (error: StoreError) => void;
 }
 
 /** Spells this process's tokens, keys and channels, and batches as the script takes them. */
@@ -36,13 +35,13 @@ export class Wire {
   readonly prefix: string;
   readonly #own: string;
   readonly #process = randomBytes(9).toString('base64url');
-  readonly #tokenStart = `held:${this.#process}:`;
-  readonly #tokenEnd: string;
+  readonly #owner: string;
 
   constructor(prefix: string, name: string | undefined) {
     this.prefix = prefix;
     this.#own = prefix + OWN_PREFIX;
-    this.#tokenEnd = `:${process.pid}:${hostname().replaceAll(':', '-')}:${name ?? ''}`;
+    const host = hostname().replaceAll(':', '-');
+    this.#owner = `held:${this.#process}:${process.pid}:${host}:${name ?? ''}:`;
   }
 
   channelPrefix(tag: string): string {
@@ -55,45 +54,40 @@ export class Wire {
 
   /** The arguments of `EVAL`, with `script` first. All operations must have the same tag. */
   encode(script: string, operations: Operation[], listens: boolean): string[] {
-    const { tag, key, route } = operations[0] as Operation;
+    const { tag, route } = operations[0] as Operation;
     const own = this.#own + tag;
-    const args = [script, ''];
-    if (route === 'moving' || route === 'asking') {
-      args.push(key);
-    } else {
-      args.push(`${own}fence`);
-      for (const operation of operations) args.push(operation.key);
-      for (const operation of operations) args.push(`${own}queue:${operation.key}`);
-      for (const operation of operations) {
-        if (operation.permits > 1) args.push(`${own}holders:${operation.key}`);
-      }
-    }
-    args[1] = String(args.length - 2);
-
+    const alone = route === 'moving' || route === 'asking';
+    const keys = alone ? [] : [`${own}fence`, `${own}queues`];
+    const [holders, texts]: [string[], string[]] = [[], []];
+    const list: (string | number)[] = [this.fence, operations.length];
     const now = performance.now();
-    let list = '';
-    for (const { verb, id, permits, ms, turns, since } of operations) {
+    for (const { verb, claim, key, ms, turns, since, text } of operations) {
+      keys.push(key);
+      if (claim.permits > 1) holders.push(`${own}holders:${key}`);
+      if (text !== undefined) texts.push(text);
       // A place whose process cannot be woken would only be passed over.
       const waited = since >= 0 && listens ? Math.round((now - since) * 1000) : -1;
-      list += `${list ? ',' : '['}${verb},"${id}:${permits}",${permits},"${ms}",${turns},${waited}`;
+      list.push(verb, idOf(claim), claim.permits, String(ms), turns, waited);
     }
-    args.push(this.#tokenStart, this.#tokenEnd, this.channelPrefix(tag));
-    args.push(tag ? 'SPUBLISH' : 'PUBLISH', String(this.fence), `${list}]`);
-    for (const { text } of operations) if (text !== undefined) args.push(text);
-    return args;
+    const count = String(keys.length + holders.length);
+    return [script, count, ...keys, ...holders, this.#owner, JSON.stringify(list), ...texts];
   }
 }
 
+function idOf({ id, attempt, permits }: Claim): string {
+  const tried = attempt === 0 ? String(id) : `${id}.${attempt}`;
+  return permits === 1 ? tried : `${tried}/${permits}`;
+}
+
 export function holderOf(token: string): LockHolder | null {
-  const [, pid, host, name] = /^held:(?:[^:]+:){3}(\d+):([^:]*):(.*)$/s.exec(token) ?? [];
+  const [, pid, host, name] = /^held:[^:]+:(\d+):([^:]*):(.*):[^:]+$/s.exec(token) ?? [];
   return host === undefined ? null : { name: name || undefined, host, pid: Number(pid) };
 }
 
-/** Whether the reply reports a write that must survive a failover. */
-export function needsReplica({ verb }: Operation, reply?: Reply): boolean {
-  if (verb === Verb.record) return true;
-  if (verb > Verb.renew) return false;
-  return (
-    reply === undefined || (typeof reply === 'number' ? reply > 0 : reply[0] === Tag.contended)
-  );
+/** Whether the reply reports a write that must survive a failover; with none, whether it could. */
+export function needsReplica({ verb }: Operation, reply: Reply = 1): boolean {
+  if (verb > Verb.renew) return verb === Verb.record;
+  return typeof reply === 'object'
+    ? reply[0] === Tag.contended
+    : typeof reply === 'number' && reply > 0;
 }

@@ -125,8 +125,8 @@ export class ClusterTopology implements Topology {
    */
   #redirect(operation: Operation, error: string): void {
     const [code, , target = ''] = error.split(' ');
-    const { verb, permits, route } = operation;
-    const needsOneKey = permits === 1 && verb >= Verb.renew && verb <= Verb.record;
+    const { verb, claim, route } = operation;
+    const needsOneKey = claim.permits === 1 && verb >= Verb.renew && verb <= Verb.record;
     if (code !== 'MOVED' && needsOneKey && route === 'batch') {
       operation.route = 'moving';
       this.submit(operation);

@@ -31,8 +31,8 @@ const OVERRIDES: RedisOptions = {
 };
 
 export interface ConnectionOptions extends WatchOptions {
-  /** The channel that this process always listens on. */
-  channel: string;
+  /** This process's channel for a Cluster slot's tag, or for '' the one that it always listens on. */
+  channel(tag: string): string;
   message(text: string): void;
   up(): void;
   down(reason: string): void;
@@ -42,8 +42,8 @@ interface Session {
   commands: Redis;
   /** Apart, because RESP2 allows no commands on a subscribed connection. */
   listener: Redis;
-  /** True once subscribed; false while that is under way, or if it was refused. */
-  channels: Map<string, boolean>;
+  /** By tag: true once subscribed, and until then the promise of it. */
+  channels: Map<string, true | Promise<boolean>>;
   bytesRead: number;
   quietBeats: number;
   beating: boolean;
@@ -78,15 +78,16 @@ export class Connection {
     this.#connecting = this.#connect();
   }
 
-  listensOn(channel: string): boolean {
-    return this.#session?.channels.get(channel) === true;
+  listensOn(tag: string): boolean {
+    return this.#session?.channels.get(tag) === true;
   }
 
-  /** Subscribes to a Cluster slot's channel. Tells whether that is new. */
-  async listenOnShard(channel: string): Promise<boolean> {
+  /** Subscribes to a Cluster slot's channel, unless that is done already or cannot be. */
+  listenOnShard(tag: string): Promise<boolean> | undefined {
     const session = this.#session;
-    if (!session || session.channels.has(channel) || this.#channelsRefused) return false;
-    return this.#subscribe(session, 'ssubscribe', channel);
+    if (!session || this.#channelsRefused) return undefined;
+    const state = session.channels.getOrInsertComputed(tag, () => this.#subscribe(session, tag));
+    return state === true ? undefined : state;
   }
 
   /** Reads the server's state now, and tells whether it answered. */
@@ -131,7 +132,7 @@ export class Connection {
     listener.on('moved', () => channels.clear());
     try {
       await Promise.all([commands.connect(), listener.connect()]);
-      await this.#subscribe(session, 'subscribe', this.#options.channel);
+      await this.#subscribe(session, '');
       await this.#check(session);
     } catch (error) {
       this.#drop(session, explain(error));
@@ -144,18 +145,14 @@ export class Connection {
     this.#options.up();
   }
 
-  async #subscribe(
-    { listener, channels }: Session,
-    command: 'subscribe' | 'ssubscribe',
-    channel: string,
-  ): Promise<boolean> {
-    channels.set(channel, false);
+  async #subscribe({ listener, channels }: Session, tag: string): Promise<boolean> {
+    const command = tag ? 'ssubscribe' : 'subscribe';
     try {
-      await listener[command](channel);
-      channels.set(channel, true);
+      await listener[command](this.#options.channel(tag));
+      channels.set(tag, true);
       return true;
     } catch (error) {
-      channels.delete(channel);
+      channels.delete(tag);
       if (/^(NOPERM|ERR)/.test(messageOf(error)) && !this.#channelsRefused) {
         this.#channelsRefused = true;
         this.#options.notify(

@@ -10,7 +10,7 @@ import {
   type StoreListener,
   UNLIMITED,
 } from '../store.js';
-import { holderOf, type Operation, Wire } from './batch.js';
+import { holderOf, Wire } from './batch.js';
 import { type Reply, Tag, Verb } from './script.js';
 import type { Notify } from './server-watch.js';
 import type { ServerOptions } from './server.js';
@@ -54,7 +54,8 @@ export class RedisStore implements Store {
           ? listener.doubt(text.slice(1 + prefix.length))
           : listener.wake(Number.parseInt(text)),
       lostData: (time) => (this.#lostDataAt = Math.max(time, this.#lostDataAt ?? time)),
-      veto: ({ verb, ttl }) => (verb <= Verb.claim && this.#paused(ttl) ? PAUSED : undefined),
+      veto: ({ verb, claim }) =>
+        verb <= Verb.claim && this.#paused(claim.ttl) ? PAUSED : undefined,
     });
   }
 
@@ -76,7 +77,7 @@ export class RedisStore implements Store {
 
   inspect(key: string): Promise<LockInfo | null> {
     return this.#send(Verb.inspect, anyHolder(key), (reply) => {
-      if (typeof reply === 'number' || reply[0] !== Tag.info) return null;
+      if (typeof reply !== 'object' || reply[0] !== Tag.info) return null;
       const [, token, holders, ttl, waiters] = reply;
       return { holder: holderOf(token), holders, leaseLeft: ttl < 0 ? Infinity : ttl, waiters };
     });
@@ -107,14 +108,11 @@ export class RedisStore implements Store {
     return performance.now() < this.#lostDataAt + Math.max(ttl, this.#options.ttl);
   }
 
-  readonly #toAnswer = (reply: Reply, turns: number): Answer => {
-    if (typeof reply === 'object' && reply[0] === Tag.busy) {
-      return { kind: 'busy', holder: holderOf(reply[1]) };
-    }
-    if (typeof reply === 'object' && reply[0] === Tag.done)
-      return { kind: 'done', record: reply[1] };
+  readonly #toAnswer = (reply: Reply, fenceBase: number, turns: number): Answer => {
+    if (typeof reply === 'string') return { kind: 'done', record: reply };
     const contended = typeof reply === 'object';
-    const fence = contended ? (reply[1] as number) : reply;
+    if (contended && reply[0] === Tag.busy) return { kind: 'busy', holder: holderOf(reply[1]) };
+    const fence = fenceBase + (contended ? (reply[1] as number) : reply);
     this.#wire.fence = Math.max(this.#wire.fence, fence + (contended ? MAX_TURNS : turns) - 1);
     return { kind: 'granted', fence, contended };
   };
@@ -122,7 +120,7 @@ export class RedisStore implements Store {
   #send<T>(
     verb: Verb,
     claim: Claim,
-    decode: (reply: Reply, turns: number) => T,
+    decode: (reply: Reply, fenceBase: number, turns: number) => T,
     ms = 0,
     text?: string,
     turns = 0,
@@ -130,12 +128,10 @@ export class RedisStore implements Store {
   ): Promise<T> {
     return new Promise((resolve, reject) => {
       const key = this.#wire.prefix + claim.key;
-      const operation: Operation = {
+      this.#topology.submit({
         verb,
+        claim,
         key,
-        id: claim.attempt === 0 ? String(claim.id) : `${claim.id}.${claim.attempt}`,
-        permits: claim.permits,
-        ttl: claim.ttl,
         ms,
         turns,
         since,
@@ -144,10 +140,10 @@ export class RedisStore implements Store {
         route: 'batch',
         redirects: 0,
         memoryFull: false,
-        resolve: (reply) => resolve(decode(reply, turns)),
+        decode,
+        resolve,
         reject,
-      };
-      this.#topology.submit(operation);
+      });
     });
   }
 }

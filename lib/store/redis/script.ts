@@ -14,13 +14,14 @@ export const Verb = {
 export type Verb = (typeof Verb)[keyof typeof Verb];
 
 /** The first element of a reply that is a list. */
-export const Tag = { contended: 1, busy: 2, done: 3, info: 4, failed: 5 } as const;
+export const Tag = { contended: 1, busy: 2, info: 3, failed: 4 } as const;
 
+/** A number is a yes or no, or a grant's fence counted from the batch's base. Text is a record. */
 export type Reply =
   | number
+  | string
   | [typeof Tag.contended, fence: number]
   | [typeof Tag.busy, holder: string]
-  | [typeof Tag.done, record: string]
   | [typeof Tag.info, holder: string, holders: number, leaseLeft: number, places: number]
   | [typeof Tag.failed, message: string];
 
@@ -28,40 +29,74 @@ export type Reply =
 export const BATCH_BYTES = 1 << 20;
 
 /*
- * Runs a batch of n operations.
+ * Runs a batch of operations, in order. docs/architecture.md describes the stored values.
  *
- * KEYS  the fence mark; n keys; their n queues; a set of holders for each operation that is not
- *       exclusive. Or, while a Cluster slot moves, one operation's key alone.
- * ARGV  the text before and after a token's id; the prefix of the wake-up channels; the command that
- *       publishes on them; the highest fence that the caller knows; the operations as one flat JSON
- *       list of (verb, id, permits, milliseconds, turns, waited); a record for each `record`.
- * Reply one `Reply` for each operation, or fewer if they grew large: the rest has not run.
- *
- * docs/architecture.md describes the stored values.
+ * KEYS  the fence mark; the hash of queues; each operation's key; a set of holders for each one that
+ *       is not exclusive. Or, while a Cluster slot moves, one operation's key alone.
+ * ARGV  the start of this process's tokens; a JSON list of the highest fence that the caller knows,
+ *       the number of operations, and each one's (verb, id, permits, milliseconds, turns, waited);
+ *       the text of each `record` and `evict`.
+ * Reply one `Reply` for each operation, or fewer if they grew large and the rest has not run; then
+ *       the base of the fences.
  */
-const BODY = `
+const START = `
 local call, try = redis.call, redis.pcall
-local ops = cjson.decode(ARGV[6])
-local count = #ops / 6
-local alone = #KEYS == 1
-local crowded = not alone and call('EXISTS', unpack(KEYS, count + 2, 2 * count + 1)) > 0
-local now, mark
-local replyBytes = 0
+local owner, ops = ARGV[1], cjson.decode(ARGV[2])
+local count, first = ops[2], #KEYS == 1 and 0 or 2
+local queues = first == 0 and {} or call('HMGET', KEYS[2], unpack(KEYS, 3, 2 + count))
+local replies, done = {}, 0
+local nextText, replyBytes, fences = 3, 0, 0
+local now
+`;
 
-local function micros()
-  if not now then
-    local time = call('TIME')
-    now = time[1] * 1e6 + time[2]
+// Most operations find a plain key with no queue. They are served before the rules below are even
+// defined, which takes Lua longer than a short batch does.
+const UNCONTENDED = `
+local values, freed, freeing = {}, {}, 0
+while done < count and not queues[done + 1] and replyBytes <= ${BATCH_BYTES} do
+  local i, at = done + 1, 6 * done + 3
+  local verb, key, token = ops[at], KEYS[first + i], owner .. ops[at + 1]
+  if ops[at + 2] > 1 then break end
+  if verb <= ${Verb.claim} and not full then
+    if freeing > 0 then call('DEL', unpack(freed, 1, freeing)) end
+    freeing = 0
+    local value = try('SET', key, token, 'NX', 'GET', 'PX', ops[at + 3])
+    if not value then
+      replies[i], fences = fences + 1, fences + ops[at + 4]
+    elseif verb == ${Verb.claim} and type(value) == 'string' and not string.find(value, '^held:') then
+      replies[i], replyBytes = value, replyBytes + #value
+    else
+      break
+    end
+  elseif verb == ${Verb.release} and ops[at + 3] == '0' then
+    if not values[i] then
+      -- One read for the whole run of releases.
+      local last = i
+      while ops[6 * last + 3] == ${Verb.release} do last = last + 1 end
+      for offset, value in ipairs(call('MGET', unpack(KEYS, first + i, first + last))) do
+        values[i + offset - 1] = value
+      end
+    end
+    if values[i] ~= token then break end
+    freeing = freeing + 1
+    freed[freeing], replies[i] = key, 1
+  elseif verb == ${Verb.record} and try('GET', key) == token then
+    call('SET', key, ARGV[nextText], 'PX', ops[at + 3])
+    nextText, replies[i] = nextText + 1, 1
+  else
+    break
   end
-  return now
+  done = i
 end
+if freeing > 0 then call('DEL', unpack(freed, 1, freeing)) end
+`;
 
--- Reserves fences and returns the first. The clock keeps them rising when the mark is lost.
-local function reserve(turns)
-  mark = mark or math.max(tonumber(call('GET', KEYS[1])) or 0, tonumber(ARGV[5]), micros())
-  mark = mark + turns
-  return mark - turns + 1
-end
+const RULES = `
+local time = call('TIME')
+now = time[1] * 1e6 + time[2]
+local channels = string.gsub(KEYS[1], 'fence$', 'wake:')
+local publish = string.find(KEYS[1], '}:fence$') and 'SPUBLISH' or 'PUBLISH'
+local loaded, vacated = {}, {}
 
 -- A key of another type reads as an empty string, which is neither a token nor a record.
 local function read(key)
@@ -71,9 +106,8 @@ local function read(key)
   return ''
 end
 
-local function parse(token)
-  local process, id, permits = string.match(token, '^held:([^:]+):([^:]+):(%d+):')
-  return process, id, tonumber(permits)
+local function processOf(token)
+  return string.match(token, '^held:([^:]+):')
 end
 
 local function sharedLimit(value)
@@ -82,7 +116,7 @@ end
 
 local function holds(value, holders, token)
   if not holders then return value == token end
-  return sharedLimit(value) and (tonumber(call('ZSCORE', holders, token)) or 0) > micros() / 1000
+  return sharedLimit(value) and (tonumber(call('ZSCORE', holders, token)) or 0) > now / 1000
 end
 
 -- How many hold the key, and the smallest number of permits among them.
@@ -91,11 +125,11 @@ local function occupancy(value, holders, permits)
   local limit = sharedLimit(value)
   if not limit then return 1, 1 end
   if not holders then return limit == ${UNLIMITED} and 1 or limit, limit end
-  call('ZREMRANGEBYSCORE', holders, '-inf', math.floor(micros() / 1000))
+  call('ZREMRANGEBYSCORE', holders, '-inf', math.floor(now / 1000))
   if permits > limit then
     limit = ${UNLIMITED}
     for _, token in ipairs(call('ZRANGE', holders, 0, -1)) do
-      limit = math.min(limit, (select(3, parse(token))))
+      limit = math.min(limit, tonumber(string.match(token, '/(%d+)$')))
     end
   end
   return call('ZCARD', holders), limit
@@ -110,36 +144,46 @@ local function expireWithHolders(key, holders)
 end
 
 local function holdShared(key, holders, token, ms, comparison)
-  call('ZADD', holders, comparison, math.ceil(micros() / 1000) + ms, token)
+  call('ZADD', holders, comparison, string.format('%d', math.ceil(now / 1000) + ms), token)
   expireWithHolders(key, holders)
+end
+
+-- A queue is a list of places, each { token, permits, arrival, deadline, called }, by arrival.
+local TOKEN, PERMITS, ARRIVAL, DEADLINE, CALLED = 1, 2, 3, 4, 5
+
+local function unpackQueue(packed)
+  local queue = {}
+  for _, place in ipairs(packed and cmsgpack.unpack(packed) or {}) do
+    if place[DEADLINE] > now then queue[#queue + 1] = place end
+  end
+  return queue
+end
+
+local function takePlace(queue, token)
+  for index, place in ipairs(queue) do
+    if place[TOKEN] == token then return table.remove(queue, index) end
+  end
 end
 
 -- False if the waiter's process no longer listens. A user who may not publish leaves it to poll.
 local function wake(token)
-  local process, id = parse(token)
-  return try(ARGV[4], ARGV[3] .. process, id) ~= 0
+  return try(publish, channels .. processOf(token), string.match(token, '^.*:(.*)$')) ~= 0
 end
 
--- Calls the waiters at the front that fit in, and tells whether "me" is one of them. A called
--- place keeps the key for half a second; its score becomes that deadline, negated to stay in front.
-local function advance(queue, taken, limit, me)
-  local index, admitted = 0, false
-  while taken + index < limit do
-    local place = call('ZRANGE', queue, index, index, 'WITHSCORES')
-    local token, score = place[1], tonumber(place[2])
-    if not token then break end
-    local permits = select(3, parse(token))
-    if taken + index >= permits then break end
-    local stays = token == me or -score > micros()
-    if not stays and score > 0 and wake(token) then
-      call('ZADD', queue, -(micros() + 500000), token)
-      stays = true
+-- Calls the waiters at the front that fit in, and tells whether "mine" is one of them. A called
+-- waiter has half a second to come for the key, which nobody behind it can take meanwhile.
+local function advance(queue, taken, limit, mine)
+  local index, admitted = 1, false
+  while queue[index] and taken + index <= math.min(limit, queue[index][PERMITS]) do
+    local place = queue[index]
+    if place ~= mine and not place[CALLED] and wake(place[TOKEN]) then
+      place[CALLED], place[DEADLINE] = true, now + 500000
     end
-    if stays then
-      admitted = admitted or token == me
-      index, limit = index + 1, math.min(limit, permits)
+    if place == mine or place[CALLED] then
+      admitted = admitted or place == mine
+      index, limit = index + 1, math.min(limit, place[PERMITS])
     else
-      call('ZREM', queue, token)
+      table.remove(queue, index)
     end
   end
   return admitted
@@ -147,30 +191,27 @@ end
 
 -- "waited" is in microseconds, and negative for a caller that takes no place in the queue.
 local function acquire(key, queue, holders, token, permits, ms, turns, waited, once)
-  local queued = crowded and call('EXISTS', queue) == 1
-  local value = not (queued or holders or full) and try('SET', key, token, 'NX', 'GET', 'PX', ms)
-  if not (queued or holders or full or value) then return reserve(turns) end
-  if type(value) ~= 'string' then value = read(key) end
-  if once and value and not parse(value) then
-    if queued then call('ZREM', queue, token) end
+  local value, before = read(key), takePlace(queue, token)
+  if once and value and not processOf(value) then
     replyBytes = replyBytes + #value
-    return { ${Tag.done}, value }
+    return value
   end
   if full then error({ err = 'OOM' }) end
 
   local taken, limit = occupancy(value, holders, permits)
-  if not holds(value, holders, token) then
-    local fits = taken < math.min(limit, permits)
-    local score = queued and tonumber(call('ZSCORE', queue, token))
-    local called = score and score < 0
-    if not fits or (queued and not called) then
-      if called or not score then call('ZADD', queue, micros() - math.max(waited, 0), token) end
-      if not (queued and advance(queue, taken, limit, token)) then
-        if waited < 0 then call('ZREM', queue, token) else call('PEXPIRE', queue, 30000) end
-        crowded = true
-        local holder = holders and call('ZRANGE', holders, 0, 0)[1] or value or ''
-        return { ${Tag.busy}, parse(holder) and holder or '' }
-      end
+  local invited = before and before[CALLED] and taken < math.min(limit, permits)
+  if not invited and not holds(value, holders, token) then
+    local arrival = before and before[ARRIVAL] or now - math.max(waited, 0)
+    local place, index = { token, permits, arrival, now + 30e6, false }, #queue
+    while index > 0 and not queue[index][CALLED] and queue[index][ARRIVAL] > arrival do
+      index = index - 1
+    end
+    table.insert(queue, index + 1, place)
+    local admitted = advance(queue, taken, limit, place)
+    if admitted or waited < 0 then takePlace(queue, token) end
+    if not admitted then
+      local holder = holders and call('ZRANGE', holders, 0, 0)[1] or value or ''
+      return { ${Tag.busy}, processOf(holder) and holder or '' }
     end
   end
 
@@ -181,21 +222,22 @@ local function acquire(key, queue, holders, token, permits, ms, turns, waited, o
   else
     call('SET', key, token, 'PX', ms)
   end
-  if not queued then return reserve(turns) end
-  call('ZREM', queue, token)
-  if call('EXISTS', queue) == 0 then return reserve(turns) end
-  return { ${Tag.contended}, reserve(${MAX_TURNS}) }
+  local fence = fences + 1
+  fences = fences + (queue[1] and ${MAX_TURNS} or turns)
+  return queue[1] and { ${Tag.contended}, fence } or fence
 end
 
--- "raise" lifts the fence mark to the highest fence that the caller knows.
-local function renew(key, holders, token, ms, raise)
+-- Any "turns" lift the fence mark above the highest fence that the caller knows.
+local function renew(key, _, holders, token, _, ms, turns)
   if not holds(read(key), holders, token) then return 0 end
   if holders then holdShared(key, holders, token, ms, 'GT') else call('PEXPIRE', key, ms, 'GT') end
-  if raise > 0 then reserve(1) end
+  if turns > 0 then fences = math.max(fences, 1) end
   return 1
 end
 
-local function release(key, holders, token, keepFor)
+local function release(key, queue, holders, token, permits, keepFor)
+  takePlace(queue, token)
+  vacated[key] = { holders, permits }
   if not holds(read(key), holders, token) then return 0 end
   if not holders then
     if keepFor == '0' then call('DEL', key) else call('PEXPIRE', key, keepFor) end
@@ -209,92 +251,97 @@ local function release(key, holders, token, keepFor)
 end
 
 -- A record is written over its own claim, over nothing, or again so that a replica confirms it.
-local function record(key, queue, token, retention, text)
+local function record(key, queue, _, token, _, retention)
+  local text = ARGV[nextText]
+  nextText = nextText + 1
   local value = read(key)
   if value and value ~= token and value ~= text then return 0 end
   call('SET', key, text, 'PX', retention)
-  if crowded then
-    for _, waiter in ipairs(call('ZRANGE', queue, 0, -1)) do wake(waiter) end
-    call('DEL', queue)
-  end
+  while queue[1] do wake(table.remove(queue)[TOKEN]) end
   return value == token and 1 or 0
 end
 
 local function holdersOf(key, holders)
   local value = read(key)
   if not sharedLimit(value) then return { value or nil } end
-  return call('ZRANGE', holders, math.floor(micros() / 1000), '+inf', 'BYSCORE')
+  return call('ZRANGE', holders, math.floor(now / 1000), '+inf', 'BYSCORE')
 end
 
 local function inspect(key, queue, holders)
   local tokens, places = holdersOf(key, holders), 0
   if not tokens[1] then return 0 end
-  for _, token in ipairs(call('ZRANGE', queue, 0, -1)) do
-    if parse(token) ~= parse(ARGV[1] .. '0:0:') then places = places + 1 end
+  for _, place in ipairs(queue) do
+    if processOf(place[TOKEN]) ~= processOf(owner) then places = places + 1 end
   end
-  return { ${Tag.info}, parse(tokens[1]) and tokens[1] or '', #tokens, call('PTTL', key), places }
+  return { ${Tag.info}, processOf(tokens[1]) and tokens[1] or '', #tokens, call('PTTL', key), places }
 end
 
 -- Holders may not listen on this slot's channel, so this rare notice goes to the whole Cluster.
-local function evict(key, holders, channelPrefix)
-  local told = {}
+local function evict(key, _, holders, _, permits)
+  local everywhere, told = ARGV[nextText], {}
+  nextText = nextText + 1
   for _, token in ipairs(holdersOf(key, holders)) do
-    local process = parse(token)
+    local process = processOf(token)
     if process and not told[process] then
-      told[process] = try('PUBLISH', channelPrefix .. process, '!' .. key)
+      told[process] = try('PUBLISH', everywhere .. process, '!' .. key)
     end
   end
+  vacated[key] = { holders, permits }
   call('DEL', holders)
   return call('DEL', key)
 end
 
 local function forget(key)
   local value = read(key)
-  local done = value == 'processed' or (value and string.find(value, '^done:%d+:'))
-  return done and call('DEL', key) or 0
+  local isRecord = value == 'processed' or (value and string.find(value, '^done:%d+:'))
+  return isRecord and call('DEL', key) or 0
 end
 
-local replies, freed = {}, {}
-local nextKey, nextText = 2 * count + 2, 7
-for i = 1, count do
-  local verb, id, permits, ms, turns, waited = unpack(ops, 6 * i - 5, 6 * i)
-  local key, queue, holders = KEYS[alone and 1 or 1 + i], KEYS[1 + count + i], nil
-  if permits > 1 then
-    holders, nextKey = KEYS[nextKey], nextKey + 1
-  end
-  local token = ARGV[1] .. id .. ARGV[2]
-  local ok, reply
-  if verb <= ${Verb.claim} then
-    ok, reply = pcall(acquire, key, queue, holders, token, permits, ms, turns, waited, verb == ${Verb.claim})
-  elseif verb == ${Verb.release} then
-    ok, reply = pcall(release, key, holders, token, ms)
-  elseif verb == ${Verb.renew} then
-    ok, reply = pcall(renew, key, holders, token, ms, turns)
-  elseif verb == ${Verb.record} then
-    ok, reply = pcall(record, key, queue, token, ms, ARGV[nextText])
-    nextText = nextText + 1
-  elseif verb == ${Verb.inspect} then
-    ok, reply = pcall(inspect, key, queue, holders)
-  elseif verb == ${Verb.evict} then
-    ok, reply = pcall(evict, key, holders, ARGV[nextText])
-    nextText = nextText + 1
-  else
-    ok, reply = pcall(forget, key)
-  end
-  replies[i] = ok and reply or { ${Tag.failed}, type(reply) == 'table' and reply.err or reply }
-  if crowded and (verb == ${Verb.release} or verb == ${Verb.evict}) then
-    if try('ZREM', queue, token) == 1 or reply == 1 then freed[queue] = { key, holders, permits } end
-  end
-  if replyBytes > ${BATCH_BYTES} then break end
+local verbs = { acquire, acquire, renew, release, record, inspect, evict, forget }
+local nextHolders = first + count + 1
+while done < count and replyBytes <= ${BATCH_BYTES} do
+  local verb, id, permits, ms, turns, waited = unpack(ops, 6 * done + 3, 6 * done + 8)
+  done = done + 1
+  local key, holders = KEYS[first + done], nil
+  if permits > 1 then holders, nextHolders = KEYS[nextHolders], nextHolders + 1 end
+  loaded[key] = loaded[key] or { unpackQueue(queues[done]), queues[done] }
+  local ok, reply = pcall(
+    verbs[verb], key, loaded[key][1], holders, owner .. id, permits, ms, turns, waited, verb == ${Verb.claim})
+  replies[done] = ok and reply or { ${Tag.failed}, type(reply) == 'table' and reply.err or reply }
 end
 
--- Last, so that a releasing process's next waiter has its place before the turn is given.
-for queue, left in pairs(freed) do
-  pcall(function()
-    if call('EXISTS', queue) == 1 then advance(queue, occupancy(read(left[1]), left[2], left[3])) end
-  end)
+for key, entry in pairs(loaded) do
+  local queue, packed, left = entry[1], entry[2], vacated[key]
+  -- Last, so that a releasing process's next waiter has its place before the turn is given.
+  if left and queue[1] then advance(queue, occupancy(read(key), left[1], left[2])) end
+  if queue[1] then
+    -- Each new queue checks an old one, which clears away those that dead processes left.
+    local other = not packed and call('HRANDFIELD', KEYS[2], 1, 'WITHVALUES') or {}
+    if other[1] and not loaded[other[1]] and not unpackQueue(other[2])[1] then call('HDEL', KEYS[2], other[1]) end
+    call('HSET', KEYS[2], key, cmsgpack.pack(queue))
+    call('PEXPIRE', KEYS[2], 30000)
+  elseif packed then
+    call('HDEL', KEYS[2], key)
+  end
 end
-if mark then call('SET', KEYS[1], string.format('%d', mark)) end
+`;
+
+// The clock keeps fences rising when the mark is lost, and the mark does when the clock goes back.
+const FENCES = `
+local base = 0
+if fences > 0 then
+  if not now then
+    local time = call('TIME')
+    now = time[1] * 1e6 + time[2]
+  end
+  base = math.max(now, ops[1])
+  local mark = tonumber(call('SET', KEYS[1], string.format('%d', base + fences), 'GET'))
+  if mark and mark > base then
+    base = mark
+    call('SET', KEYS[1], string.format('%d', base + fences))
+  end
+end
+replies[done + 1] = base
 return replies
 `;
 
@@ -304,7 +351,7 @@ export interface Script {
 }
 
 function script(header: string): Script {
-  const source = header + BODY;
+  const source = `${header}${START}${UNCONTENDED}if done < count then${RULES}end${FENCES}`;
   return { source, sha: createHash('sha1').update(source).digest('hex') };
 }
 

@@ -1,4 +1,4 @@
-import type { Redis, RedisOptions } from 'ioredis';
+import { Command, type Redis, type RedisOptions } from 'ioredis';
 import { messageOf } from '../../errors.js';
 import { StoreError, type StoreHealth } from '../store.js';
 import { needsReplica, type Operation, type Wire } from './batch.js';
@@ -44,7 +44,7 @@ export class Server {
     this.#options = options;
     this.#connection = new Connection(redisOptions, {
       ...options,
-      channel: options.wire.channel(''),
+      channel: (tag) => options.wire.channel(tag),
       up: () => {
         options.up();
         this.#flush();
@@ -112,7 +112,7 @@ export class Server {
       // WAIT stalls its connection, so all that has gathered meanwhile shares the next one.
       const operations = this.#take(BATCH_SIZE * (watch.requiredReplicas > 0 ? FLIGHTS : 1));
       if (operations.length === 0) return;
-      void this.#fly(client, operations);
+      this.#fly(client, operations);
     }
   }
 
@@ -137,21 +137,37 @@ export class Server {
     return operations;
   }
 
-  async #fly(client: Redis, operations: Operation[]): Promise<void> {
+  #fly(client: Redis, operations: Operation[]): void {
     const replicas = this.#connection.watch.requiredReplicas;
     const confirm = replicas > 0 && operations.some((operation) => needsReplica(operation));
-    const { promise: shortfall, resolve } = Promise.withResolvers<string | undefined>();
+    const batches = group(operations);
+    const oneWrite = confirm || batches.length > 1;
+    if (oneWrite) client.stream.cork();
+    const calls = batches.map((batch) => this.#call(client, batch));
+    const shortfall = confirm ? this.#awaitReplicas(client, replicas) : undefined;
+    if (oneWrite) client.stream.uncork();
+
     this.#flights++;
-    client.stream.cork();
-    const calls = group(operations).map((batch) =>
-      this.#call(client, batch, confirm ? shortfall : undefined),
-    );
-    if (confirm) resolve(this.#awaitReplicas(client, replicas));
-    client.stream.uncork();
-    await (calls.length === 1 && !confirm
-      ? calls[0]
-      : Promise.all([...calls, confirm && shortfall]));
-    this.#flights--;
+    let open = batches.length;
+    const land = (): void => {
+      if (--open > 0) return;
+      this.#flights--;
+      this.#resume();
+    };
+    batches.forEach((batch, index) => {
+      const answer = (replies: Reply[]): void => {
+        land();
+        if (shortfall) void shortfall.then((reason) => this.#answer(batch, replies, reason));
+        else this.#answer(batch, replies, undefined);
+      };
+      calls[index]?.then(answer, (error: unknown) => {
+        land();
+        this.#recover(batch, error);
+      });
+    });
+  }
+
+  #resume(): void {
     if (this.#others.length + this.#renewals.length > 0) this.#schedule();
   }
 
@@ -168,50 +184,47 @@ export class Server {
       return undefined;
     } finally {
       this.#awaitingReplicas = false;
+      this.#resume();
     }
   }
 
-  async #call(
-    client: Redis,
-    batch: Operation[],
-    replicaShortfall: Promise<string | undefined> | undefined,
-  ): Promise<void> {
-    const { wire } = this.#options;
+  #call(client: Redis, batch: Operation[]): Promise<Reply[]> {
     const { tag, route } = batch[0] as Operation;
-    const channel = wire.channel(tag);
-    const listens = this.#connection.listensOn(channel);
-    const script = batch.some((operation) => operation.memoryFull) ? SCRIPT_WHEN_FULL : SCRIPT;
+    const script = scriptFor(batch);
     const known = this.#loaded.has(script);
-    this.#loaded.add(script);
-    const args = wire.encode(known ? script.sha : script.source, batch, listens);
-    let replies: Reply[];
-    try {
-      if (route === 'asking') client.asking().catch(() => {});
-      replies = (await client.call(known ? 'evalsha' : 'eval', args)) as Reply[];
-    } catch (error) {
-      return this.#recover(batch, script, error);
-    }
-    const shortfall = replicaShortfall && (await replicaShortfall);
+    if (!known) this.#loaded.add(script);
+    const listens = this.#connection.listensOn(tag);
+    const args = this.#options.wire.encode(known ? script.sha : script.source, batch, listens);
+    if (route === 'asking') client.asking().catch(() => {});
+    const command = new Command(known ? 'evalsha' : 'eval', args);
+    return client.sendCommand(command) as Promise<Reply[]>;
+  }
+
+  #answer(batch: Operation[], replies: Reply[], replicaShortfall: string | undefined): void {
+    const fenceBase = replies.pop() as number;
     batch.forEach((operation, index) => {
-      const reply = replies[index];
+      const reply = decoded(replies[index]);
       if (reply === undefined) return this.submit(operation);
-      if (shortfall && needsReplica(operation, reply)) return fail([operation], shortfall, true);
+      if (replicaShortfall && needsReplica(operation, reply)) {
+        return fail([operation], replicaShortfall, true);
+      }
       if (typeof reply === 'object' && reply[0] === Tag.failed) {
         return fail([operation], explain(reply[1]), reply[1] !== 'OOM');
       }
-      operation.resolve(reply);
-      if (tag && !listens && operation.since >= 0 && isBusy(reply)) {
+      operation.resolve(operation.decode(reply, fenceBase, operation.turns) as never);
+      if (operation.tag && operation.since >= 0 && isBusy(reply)) {
         // Once it can be woken, the waiter should come back for a place in the queue.
-        void this.#connection.listenOnShard(channel).then((subscribed) => {
-          if (subscribed) this.#options.message(operation.id);
+        void this.#connection.listenOnShard(operation.tag)?.then((subscribed) => {
+          if (subscribed) this.#options.message(String(operation.claim.id));
         });
       }
     });
   }
 
   /** A batch that Redis refused has not run, so it is safe to send again. */
-  #recover(batch: Operation[], script: Script, error: unknown): void {
+  #recover(batch: Operation[], error: unknown): void {
     if (!isRefusal(error)) return fail(batch, 'the connection was lost.', true);
+    const script = scriptFor(batch);
     const message = messageOf(error);
     const code = message.split(' ', 1)[0] ?? '';
     if (code === 'NOSCRIPT') this.#loaded.delete(script);
@@ -236,6 +249,7 @@ export class Server {
 
 /** Splits operations into script calls: one for each Cluster slot, and none too long. */
 function group(operations: Operation[]): Operation[][] {
+  if (operations.length === 1) return [operations];
   const batches: Operation[][] = [];
   const open = new Map<string, Operation[]>();
   for (const operation of operations) {
@@ -247,6 +261,16 @@ function group(operations: Operation[]): Operation[][] {
     batch.push(operation);
   }
   return batches;
+}
+
+function scriptFor(batch: Operation[]): Script {
+  return batch.some((operation) => operation.memoryFull) ? SCRIPT_WHEN_FULL : SCRIPT;
+}
+
+// Done here because ioredis would copy each reply, though nearly all are numbers.
+function decoded(reply: unknown): Reply | undefined {
+  if (Array.isArray(reply)) return reply.map(decoded) as Reply;
+  return Buffer.isBuffer(reply) ? reply.toString() : (reply as number | undefined);
 }
 
 function isBusy(reply: Reply): boolean {
