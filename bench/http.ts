@@ -1,10 +1,11 @@
 import { randomUUID } from 'node:crypto';
 import { connect } from 'node:net';
 import { join } from 'node:path';
+import { table } from '../tools/docs.js';
 import { Remote } from '../tools/processes.js';
 import { RedisServer } from '../tools/redis-server.js';
 import type { HttpAppApi } from './http-app.js';
-import { rate, table } from './report.js';
+import { rate } from './report.js';
 import { interleave, median, type Plan } from './rounds.js';
 
 const CONNECTIONS = 64;

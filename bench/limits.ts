@@ -1,10 +1,11 @@
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { table } from '../tools/docs.js';
 import { Remote } from '../tools/processes.js';
 import { FaultProxy } from '../tools/proxy.js';
 import { RedisServer } from '../tools/redis-server.js';
 import type { LimitsApi } from './limits-process.js';
-import { ms, rate, table } from './report.js';
+import { ms, rate } from './report.js';
 import { progress } from './rounds.js';
 
 type Row = [what: string, result: string];

@@ -1,3 +1,4 @@
+import { table } from '../tools/docs.js';
 import type { Figures, Race } from './race.js';
 import { OURS } from './workloads.js';
 
@@ -9,15 +10,6 @@ export function rate(perSecond: number): string {
 
 export function ms(time: number): string {
   return `${Number(time.toPrecision(time < 100 ? 2 : 3))} ms`;
-}
-
-export function table(head: string[], rows: string[][]): string {
-  const widths = head.map((_, column) =>
-    Math.max(...[head, ...rows].map((row) => row[column]?.length ?? 0)),
-  );
-  const line = (cells: string[]): string =>
-    `| ${widths.map((width, column) => (cells[column] ?? '').padEnd(width)).join(' | ')} |`;
-  return [head, widths.map((width) => '-'.repeat(width)), ...rows].map(line).join('\n');
 }
 
 /** The figures of the peers; `pipelined` picks those with, or without, auto-pipelining. */

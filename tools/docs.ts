@@ -8,3 +8,13 @@ export function writeSection(page: string, text: string): void {
   if (after === undefined) throw new Error(`docs/${page} needs two ${mark} marks.`);
   writeFileSync(file, `${before}${mark}\n\n${text}\n\n${mark}${after}`);
 }
+
+/** A Markdown table. */
+export function table(head: string[], rows: string[][]): string {
+  const widths = head.map((_, column) =>
+    Math.max(...[head, ...rows].map((row) => row[column]?.length ?? 0)),
+  );
+  const line = (cells: string[]): string =>
+    `| ${widths.map((width, column) => (cells[column] ?? '').padEnd(width)).join(' | ')} |`;
+  return [head, widths.map((width) => '-'.repeat(width)), ...rows].map(line).join('\n');
+}

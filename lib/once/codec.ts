@@ -42,7 +42,7 @@ export class Encoder {
     this.#ancestors.add(value);
     const encoded = Array.isArray(value)
       ? this.#encodeList(value)
-      : isPlain(value) && !('toJSON' in value)
+      : isPlain(value) && !hasToJson(value)
         ? this.#encodeFields(value)
         : this.#encodeInstance(value);
     this.#ancestors.delete(value);
@@ -78,7 +78,7 @@ export class Encoder {
       this.padding += v.length - value.length;
       return { $: Buffer.isBuffer(value) ? 'Buffer' : 'Uint8Array', v };
     }
-    const opaque = Symbol.toStringTag in value && !('toJSON' in value);
+    const opaque = Symbol.toStringTag in value && !hasToJson(value);
     if (opaque || isStream(value) || types.isRegExp(value) || types.isNativeError(value)) {
       throw new TypeError('The result is not data.');
     }
@@ -126,6 +126,10 @@ export function isStream(value: unknown): boolean {
   if (typeof value !== 'object' || value === null) return false;
   const { pipe, getStream } = value as { pipe?: unknown; getStream?: unknown };
   return Symbol.asyncIterator in value || typeof (pipe ?? getStream) === 'function';
+}
+
+export function hasToJson(value: object): value is { toJSON(): unknown } {
+  return typeof (value as { toJSON?: unknown }).toJSON === 'function';
 }
 
 // Judged by depth and not by identity, since objects may come from another realm, as under Jest.

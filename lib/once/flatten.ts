@@ -1,4 +1,4 @@
-import type { Flatten } from './codec.js';
+import { type Flatten, hasToJson } from './codec.js';
 
 interface RuleStorage {
   getStrategy(target: unknown): string;
@@ -8,8 +8,7 @@ interface RuleStorage {
 }
 
 function asJson(instance: object): unknown {
-  const { toJSON } = instance as { toJSON?: unknown };
-  return typeof toJSON === 'function' ? toJSON.call(instance) : { ...instance };
+  return hasToJson(instance) ? instance.toJSON() : { ...instance };
 }
 
 /** Stores an instance by its `toJSON` and, where the app has class-transformer, by its rules. */
@@ -44,7 +43,7 @@ export async function loadFlatten(): Promise<Flatten> {
   return (instance) => {
     if (!hasRules(instance)) return asJson(instance);
     const allowed = instanceToPlain(instance) as Record<string, unknown>;
-    const json = 'toJSON' in instance ? asJson(instance) : allowed;
+    const json = hasToJson(instance) ? asJson(instance) : allowed;
     if (typeof json !== 'object' || json === null || json === allowed) return json;
     // With both, a field stays hidden if either hides it.
     return Object.fromEntries(

@@ -75,7 +75,7 @@ export class MemoryStore implements Store {
     const { key } = claim;
     const holding = this.#holding(claim);
     const until = performance.now() + (parting?.keepFor ?? 0);
-    if (holding && parting && parting.record === undefined) {
+    if (holding && parting?.keepFor && parting.record === undefined) {
       this.#expiry.set(holding, until);
       return true;
     }

@@ -23,6 +23,8 @@ export interface Operation {
   redirects: number;
   /** Redis has refused it for lack of memory. */
   memoryFull: boolean;
+  /** It was sent while this process could not be woken, and so took no place in the queue. */
+  placeless: boolean;
   readonly decode: (reply: Reply, fenceBase: number, turns: number) => unknown;
   readonly resolve: (value: never) => void;
   readonly reject: (error: StoreError) => void;
@@ -61,12 +63,14 @@ export class Wire {
     const [holders, texts]: [string[], string[]] = [[], []];
     const list: (string | number)[] = [this.fence, operations.length];
     const now = performance.now();
-    for (const { verb, claim, key, ms, turns, since, text } of operations) {
+    for (const operation of operations) {
+      const { verb, claim, key, ms, turns, since, text } = operation;
       keys.push(key);
       if (claim.permits > 1) holders.push(`${own}holders:${key}`);
       if (text !== undefined) texts.push(text);
       // A place whose process cannot be woken would only be passed over.
       const waited = since >= 0 && listens ? Math.round((now - since) * 1000) : -1;
+      operation.placeless = since >= 0 && !listens;
       list.push(verb, idOf(claim), claim.permits, String(ms), turns, waited);
     }
     const count = String(keys.length + holders.length);

@@ -1,5 +1,4 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import slotOf from 'cluster-key-slot';
 import type { Cluster, ClusterOptions } from 'ioredis';
 import { LockUsageError } from '../../errors.js';
 import { StoreError } from '../store.js';
@@ -7,32 +6,18 @@ import type { Operation } from './batch.js';
 import { explain } from './connection.js';
 import { Verb } from './script.js';
 import { Server, type ServerOptions } from './server.js';
+import { slotOf, slotTags } from './slots.js';
 import type { Topology } from './topology.js';
 
-const SLOTS = 16_384;
 const REFRESH_PAUSE = 50;
 const MAX_REDIRECTS = 20;
-
-let slotTags: string[] | undefined;
-
-/** For each slot, the first hash tag that falls in it. Stored keys depend on this order. */
-function findSlotTags(): string[] {
-  const tags = Array.from({ length: SLOTS }, () => '');
-  for (let candidate = 0, found = 0; found < SLOTS; candidate++) {
-    const text = candidate.toString(36);
-    const slot = slotOf(text);
-    if (!tags[slot]) found++;
-    tags[slot] ||= `{${text}}:`;
-  }
-  return tags;
-}
 
 /**
  * Routes to a Cluster's primaries. A copy of the user's client keeps the map of slots; commands go
  * over a `Server` for each primary, because `WAIT` covers only its own connection's writes.
  */
 export class ClusterTopology implements Topology {
-  readonly #tags = (slotTags ??= findSlotTags());
+  readonly #tags = slotTags();
   readonly #servers = new Map<string, Server>();
   readonly #outsideCalls = AsyncLocalStorage.snapshot();
   readonly #firstContact = Promise.withResolvers<void>();

@@ -82,12 +82,11 @@ export class Connection {
     return this.#session?.channels.get(tag) === true;
   }
 
-  /** Subscribes to a Cluster slot's channel, unless that is done already or cannot be. */
-  listenOnShard(tag: string): Promise<boolean> | undefined {
+  /** Subscribes to a tag's channel if need be, and tells whether that worked. */
+  async listenOn(tag: string): Promise<boolean> {
     const session = this.#session;
-    if (!session || this.#channelsRefused) return undefined;
-    const state = session.channels.getOrInsertComputed(tag, () => this.#subscribe(session, tag));
-    return state === true ? undefined : state;
+    if (!session || this.#channelsRefused) return false;
+    return session.channels.getOrInsertComputed(tag, () => this.#subscribe(session, tag));
   }
 
   /** Reads the server's state now, and tells whether it answered. */

@@ -140,6 +140,7 @@ export class RedisStore implements Store {
         route: 'batch',
         redirects: 0,
         memoryFull: false,
+        placeless: false,
         decode,
         resolve,
         reject,

@@ -212,9 +212,9 @@ export class Server {
         return fail([operation], explain(reply[1]), reply[1] !== 'OOM');
       }
       operation.resolve(operation.decode(reply, fenceBase, operation.turns) as never);
-      if (operation.tag && operation.since >= 0 && isBusy(reply)) {
+      if (operation.placeless && isBusy(reply)) {
         // Once it can be woken, the waiter should come back for a place in the queue.
-        void this.#connection.listenOnShard(operation.tag)?.then((subscribed) => {
+        void this.#connection.listenOn(operation.tag).then((subscribed) => {
           if (subscribed) this.#options.message(String(operation.claim.id));
         });
       }

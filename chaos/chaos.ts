@@ -1,0 +1,80 @@
+import { parseArgs } from 'node:util';
+import { table, writeSection } from '../tools/docs.js';
+import { TOPOLOGIES } from './deployments.js';
+import { runTrial, type Trial } from './run.js';
+
+const { values, positionals } = parseArgs({
+  allowPositionals: true,
+  options: {
+    seed: { type: 'string', default: '1' },
+    faults: { type: 'string', default: '12' },
+    only: { type: 'string', default: '' },
+    write: { type: 'boolean', default: false },
+  },
+});
+const common = {
+  seed: Number(values.seed),
+  faults: Number(values.faults),
+  only: new RegExp(values.only),
+};
+const parts = [...TOPOLOGIES, 'controls'];
+if (
+  !Number.isInteger(common.seed) ||
+  !(common.faults >= 1) ||
+  positionals.some((part) => !parts.includes(part))
+) {
+  console.error(
+    `Usage: npm run chaos -- [parts] [--seed 1] [--faults 12] [--only <pattern of faults>] [--write]\n` +
+      `Parts: ${parts.join(', ')}. --faults is for each topology; --write updates docs/guarantees.md.`,
+  );
+  process.exit(2);
+}
+const wanted = (part: string): boolean => positionals.length === 0 || positionals.includes(part);
+
+const trials: Trial[] = TOPOLOGIES.filter(wanted).map((topology) => ({
+  ...common,
+  topology,
+  subject: 'module',
+}));
+// Locks that are known to be unsafe, under the faults that they fail on. The checker must catch them.
+if (wanted('controls')) {
+  trials.push(
+    { ...common, topology: 'single', subject: 'set-nx', faults: 8, only: /a process/ },
+    { ...common, topology: 'sentinel', subject: 'no-replica-check', faults: 2, only: /lagging/ },
+  );
+}
+
+const NAMES = {
+  module: 'this module',
+  'set-nx': 'plain `SET NX`',
+  'no-replica-check': '`replicas: 0`',
+};
+const rows: string[][] = [];
+for (const trial of trials) {
+  const { violations, excusedRepeats, operations, faults } = await runTrial(trial, console.error);
+  const byRule = [...Map.groupBy(violations, ({ rule }) => rule)];
+  const found = byRule.map(([rule, all]) => `${rule}: ${all.length}`).join('; ') || 'none';
+  rows.push([
+    NAMES[trial.subject],
+    trial.topology,
+    operations.toLocaleString('en'),
+    `${faults.length}`,
+    `${excusedRepeats}`,
+    found,
+  ]);
+  if (trial.subject === 'module' ? violations.length === 0 : violations.length > 0) continue;
+  process.exitCode = 1;
+  if (trial.subject !== 'module') console.error(`The checker did not catch ${trial.subject}.`);
+  else console.error(violations.slice(0, 20), faults);
+}
+
+const command = `npm run chaos -- ${process.argv
+  .slice(2)
+  .filter((arg) => arg !== '--write')
+  .join(' ')}`;
+const report = table(
+  ['lock', 'topology', 'operations', 'faults', 'allowed second runs', 'violations'],
+  rows,
+);
+console.log(`\n${report}`);
+if (values.write) writeSection('guarantees.md', `From \`${command}\`:\n\n${report}`);

@@ -1,0 +1,174 @@
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { clock } from '../tools/clock.js';
+import { Remote } from '../tools/processes.js';
+import { FaultProxy } from '../tools/proxy.js';
+import { RedisServer } from '../tools/redis-server.js';
+import { until } from '../tools/wait.js';
+import { check, type Verdict } from './checker.js';
+import { deploy, type Deployment, type Pick, type Topology } from './deployments.js';
+import { type Entry, type FaultRecord, ofType, seeded } from './history.js';
+import { type SubjectName, TTL } from './subjects.js';
+import type { WorkerApi } from './worker.js';
+
+const WORKERS = 3;
+const TIME_TO_RESUME = 30_000;
+
+export interface Trial {
+  topology: Topology;
+  subject: SubjectName;
+  seed: number;
+  faults: number;
+  /** Leaves out the faults whose names do not match. */
+  only: RegExp;
+}
+
+export interface Outcome extends Verdict {
+  operations: number;
+  faults: FaultRecord[];
+}
+
+interface Worker {
+  remote: Remote<WorkerApi>;
+  proxies: FaultProxy[];
+  respawn(): Promise<void>;
+}
+
+/** Each fault ends healed. Durations fall on both sides of the lease. */
+function faultsOf(deployment: Deployment, workers: Worker[]): Deployment['faults'] {
+  const aWhile = (pick: Pick): Promise<void> => sleep(pick([0.2, 0.7, 1.3, 1.8]) * TTL);
+  const onNetwork =
+    (harm: (proxy: FaultProxy) => unknown, during = aWhile) =>
+    async (pick: Pick): Promise<void> => {
+      const { proxies } = pick(workers);
+      proxies.forEach(harm);
+      await during(pick);
+      for (const proxy of proxies) proxy.heal();
+    };
+  const restart = async (pick: Pick): Promise<void> => (await deployment.target(pick))[0].restart();
+  return {
+    'kill a process': async (pick) => {
+      const worker = pick(workers);
+      await worker.remote.kill();
+      await worker.respawn();
+    },
+    'pause a process': async (pick) => {
+      const { child } = pick(workers).remote;
+      child.kill('SIGSTOP');
+      await sleep(pick([0.5, 1.3, 1.8]) * TTL);
+      child.kill('SIGCONT');
+    },
+    'cut connections': onNetwork((proxy) => {
+      proxy.refuse = true;
+      proxy.cut();
+    }),
+    partition: onNetwork((proxy) => proxy.partition()),
+    'delay replies': onNetwork((proxy) => (proxy.delay = 0.3 * TTL)),
+    'drop replies': onNetwork((proxy) => (proxy.dropReplies = true)),
+    'pause Redis': async (pick) => {
+      const [server] = await deployment.target(pick);
+      server.pause();
+      await sleep(pick([0.2, 0.7]) * TTL);
+      server.resume();
+    },
+    'restart Redis without data': restart,
+    'restart Redis without data, with a holder cut off': onNetwork(
+      (proxy) => proxy.partition(),
+      (pick) => restart(pick).then(() => sleep(TTL)),
+    ),
+    ...deployment.faults,
+  };
+}
+
+/** Whether every kind of work in every process succeeds again. */
+async function resumes(workers: Worker[]): Promise<boolean> {
+  const counts = async (): Promise<number[]> => {
+    const all = await Promise.all(workers.map(({ remote }) => remote.call('successes')));
+    return all.flatMap((successes) => Object.values(successes));
+  };
+  const before = await counts();
+  const advanced = async (): Promise<boolean> =>
+    (await counts()).every((count, index) => count > (before[index] as number) + 2);
+  return until(advanced, TIME_TO_RESUME).catch(() => false);
+}
+
+export async function runTrial(trial: Trial, say: (line: string) => void): Promise<Outcome> {
+  const random = seeded(trial.seed);
+  const pick: Pick = <T>(choices: readonly T[]) =>
+    choices[Math.floor(random() * choices.length)] as T;
+  const [database, deployment] = await Promise.all([RedisServer.start(), deploy(trial.topology)]);
+  const historyFile = join(database.dir, 'history.jsonl');
+  const readHistory = (): Entry[] =>
+    readFileSync(historyFile, 'utf8')
+      .trimEnd()
+      .split('\n')
+      .map((line) => JSON.parse(line) as Entry);
+
+  const workers: Worker[] = [];
+  for (let index = 0; index < WORKERS; index++) {
+    const proxies = await Promise.all(deployment.servers.map(({ port }) => FaultProxy.start(port)));
+    const spawn = async (): Promise<Remote<WorkerApi>> => {
+      const remote = new Remote<WorkerApi>(join(import.meta.dirname, 'worker.ts'));
+      const [access, seed] = [deployment.access(proxies), Math.floor(random() * 2 ** 31)];
+      await remote.call('start', {
+        subject: trial.subject,
+        access,
+        database: database.url,
+        historyFile,
+        seed,
+      });
+      return remote;
+    };
+    const worker: Worker = {
+      remote: await spawn(),
+      proxies,
+      respawn: async () => void (worker.remote = await spawn()),
+    };
+    workers.push(worker);
+  }
+  if (!(await resumes(workers))) throw new Error('The workers made no progress before any fault.');
+
+  const kinds = Object.entries(faultsOf(deployment, workers)).filter(([name]) =>
+    trial.only.test(name),
+  );
+  if (kinds.length === 0) throw new Error(`No fault of ${trial.topology} matches ${trial.only}.`);
+  const faults: FaultRecord[] = [];
+  // Drawn like cards, so that even a short run meets as many kinds as it has faults.
+  for (let deck: typeof kinds = []; faults.length < trial.faults;) {
+    if (deck.length === 0) deck = [...kinds];
+    const card = pick(deck);
+    deck = deck.filter((other) => other !== card);
+    const [name, strike] = card;
+    await sleep(random() * 500);
+    const from = clock();
+    await strike(pick);
+    await deployment.settled();
+    const resumed = await resumes(workers);
+    faults.push({ name, from, to: clock(), losesData: name.includes('without data'), resumed });
+    say(
+      `${trial.topology} ${faults.length}/${trial.faults}: ${name}, ${Math.round(clock() - from)} ms`,
+    );
+    // A process learns of a replica that is back at its next heartbeat.
+    if (/failover|restart/.test(name)) await sleep(1200);
+  }
+
+  await Promise.all(workers.map(({ remote }) => remote.call('stop')));
+  const messages = Math.ceil(Number(await database.client.get('deliveries')) / 2);
+  const acknowledged = new Set(ofType(readHistory(), 'ack').map(({ id }) => id));
+  const open = Array.from({ length: messages }, (_, id) => id).filter(
+    (id) => !acknowledged.has(id),
+  );
+  await workers[0]?.remote.call('redeliver', open);
+  const history = readHistory();
+
+  await Promise.all(
+    workers.flatMap(({ remote, proxies }) => [
+      remote.kill(),
+      ...proxies.map((proxy) => proxy.stop()),
+    ]),
+  );
+  await Promise.all([deployment.stop(), database.stop()]);
+  const operations = ofType(history, 'hold').length + ofType(history, 'ack').length;
+  return { ...check(history, faults, messages), operations, faults };
+}

@@ -1,0 +1,160 @@
+import { randomUUID } from 'node:crypto';
+import { openSync, writeSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { Redis } from 'ioredis';
+import { LockError, type LockOptions } from 'nestjs-redis-lock';
+import { clock } from '../tools/clock.js';
+import { serve } from '../tools/processes.js';
+import { type Entry, seeded } from './history.js';
+import {
+  type Access,
+  createSubject,
+  type Subject,
+  type SubjectName,
+  type Tenure,
+} from './subjects.js';
+
+export interface Assignment {
+  subject: SubjectName;
+  access: Access;
+  /** A Redis that no fault touches: the register, and the source of messages. */
+  database: string;
+  historyFile: string;
+  seed: number;
+}
+
+// A read counts too: otherwise a stale write could slip in between a newer holder's read and write.
+const REGISTER = `
+  if tonumber(ARGV[1]) < tonumber(redis.call('HGET', KEYS[1], 'fence') or 0) then return nil end
+  redis.call('HSET', KEYS[1], 'fence', ARGV[1])
+  if ARGV[2] then redis.call('HSET', KEYS[1], 'value', ARGV[2]) end
+  return redis.call('HGET', KEYS[1], 'value') or 0`;
+
+class PlannedFailure extends Error {}
+
+let subject: Subject;
+let database: Redis;
+let historyFile: number;
+let random: () => number;
+let running = true;
+let loops: Promise<void>[] = [];
+const successes: Record<string, number> = {};
+
+// Written at once, so that a kill loses nothing that has happened.
+function log(entry: Entry): void {
+  writeSync(historyFile, `${JSON.stringify(entry)}\n`);
+}
+
+/** Runs `work` under a lock, and logs for how long the holder believed in it. */
+function hold(
+  keys: string[],
+  options: LockOptions,
+  work: (tenure: Tenure) => Promise<unknown>,
+): Promise<unknown> {
+  const permits = options.mode === 'shared' ? 0 : (options.permits ?? 1);
+  const observe = async (tenure: Tenure): Promise<void> => {
+    const from = clock();
+    let to: number | undefined;
+    const look = (): void => {
+      const now = clock();
+      if (tenure.believed()) to = now;
+    };
+    look();
+    const looking = setInterval(look, 10);
+    await work(tenure);
+    look();
+    clearInterval(looking);
+    if (to === undefined) return;
+    for (const key of keys)
+      log({ type: 'hold', key, permits, fence: tenure.fences?.[key], from, to });
+  };
+  return subject.lock(keys, observe, options);
+}
+
+/** Like careless code, it writes without looking at its signal: only the fence protects it. */
+function increment(...keys: string[]): Promise<unknown> {
+  return hold(keys, {}, async ({ fences }) => {
+    for (const key of keys) {
+      const fence = fences?.[key] ?? 0;
+      const read = await database.eval(REGISTER, 1, key, fence);
+      await sleep(1);
+      const value = Number(read) + 1;
+      const accepted =
+        read !== null && (await database.eval(REGISTER, 1, key, fence, value)) !== null;
+      if (accepted) log({ type: 'write', key, value });
+    }
+  });
+}
+
+async function deliver(id: number, mayFail: boolean): Promise<void> {
+  const run = randomUUID().slice(0, 13);
+  const confirmed = await subject.once(id, async () => {
+    const claimedAt = clock();
+    await sleep(2);
+    if (mayFail && random() < 0.02) throw new PlannedFailure();
+    log({ type: 'effect', id, run, claimedAt, at: clock() });
+  });
+  if (confirmed) log({ type: 'confirmed', run });
+  log({ type: 'ack', id, at: clock() });
+}
+
+/** Each message comes twice in a row, and one delivery in four repeats an older one. */
+async function consume(): Promise<void> {
+  const latest = Math.floor(((await database.incr('deliveries')) - 1) / 2);
+  await deliver(latest, true);
+  if (random() < 0.33) await deliver(Math.max(0, latest - Math.floor(random() * 300)), true);
+}
+
+function tasksFor({ subject: name, access }: Assignment): Record<string, () => Promise<unknown>> {
+  const pick = (): string => `register${Math.floor(random() * 3)}`;
+  const plain = {
+    lock: () => increment(pick()),
+    moreLocks: () => increment(pick()),
+    // Its lease outlasts a failover, and it is held for long enough to be there during one.
+    long: () => hold(['long'], { ttl: 6000, wait: 500 }, () => sleep(random() < 0.1 ? 3000 : 50)),
+  };
+  const once = { once: consume, moreOnce: consume };
+  const keys = {
+    keys: () =>
+      increment(...(random() < 0.5 ? ['register0', 'register1'] : ['register1', 'register0'])),
+  };
+  if (name === 'set-nx') return { ...plain, ...once };
+  if ('quorum' in access) return { ...plain, ...keys };
+  const permit = (): Promise<unknown> => hold(['permits'], { permits: 3 }, () => sleep(3));
+  const read = (): Promise<unknown> => hold(['register2'], { mode: 'shared' }, () => sleep(2));
+  return { ...plain, ...once, ...keys, permit, morePermits: permit, read };
+}
+
+const api = {
+  async start(assignment: Assignment): Promise<void> {
+    database = new Redis(assignment.database);
+    historyFile = openSync(assignment.historyFile, 'a');
+    random = seeded(assignment.seed);
+    subject = await createSubject(assignment.subject, assignment.access);
+    loops = Object.entries(tasksFor(assignment)).map(async ([name, task]) => {
+      if (name !== 'long') successes[name] = 0;
+      while (running) {
+        try {
+          await task();
+          if (name in successes) successes[name] = (successes[name] as number) + 1;
+        } catch (error) {
+          const expected =
+            error instanceof LockError && /TIMEOUT|UNAVAILABLE|LOST/.test(error.code);
+          if (!expected && !(error instanceof PlannedFailure) && assignment.subject !== 'set-nx')
+            throw error;
+        }
+      }
+    });
+  },
+  successes: (): Record<string, number> => successes,
+  async stop(): Promise<void> {
+    running = false;
+    await Promise.all(loops);
+  },
+  /** What a broker does with deliveries that were never acknowledged. */
+  async redeliver(ids: number[]): Promise<void> {
+    await Promise.all(ids.map((id) => deliver(id, false)));
+  },
+};
+export type WorkerApi = typeof api;
+serve(api);

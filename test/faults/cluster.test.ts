@@ -1,0 +1,116 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import * as fc from 'fast-check';
+import { Cluster } from 'ioredis';
+import { slotOf, slotTags } from '../../lib/store/redis/slots.js';
+import { RedisCluster } from '../../tools/topologies.js';
+import { freePort } from '../../tools/wait.js';
+import { counted, held, PUSH_ONLY, startLocks, times, until } from '../support/app.js';
+
+let cluster;
+beforeAll(async () => (cluster = await RedisCluster.start()));
+afterAll(() => cluster.stop());
+
+const replica = (options, clientOptions) =>
+  startLocks({
+    redis: new Cluster(cluster.seeds, { lazyConnect: true, ...clientOptions }),
+    ...options,
+  });
+
+test('slots are those of Redis, for any key', async () => {
+  const { client } = cluster.nodes[0];
+  const keys = fc.string({ unit: fc.constantFrom('{', '}', 'a', 'b', 'é', '🔒'), minLength: 1 });
+  const agrees = async (key) => expect(slotOf(key)).toBe(await client.cluster('KEYSLOT', key));
+  await fc.assert(fc.asyncProperty(keys, agrees), { seed: 5, numRuns: 500 });
+  expect(slotTags().filter((tag, slot) => slotOf(tag) !== slot)).toEqual([]);
+});
+
+test("a slot's fence mark has the name that the manual gives", async () => {
+  const [{ client }] = await cluster.serversOf('{0}');
+  await client.set('redis-lock:{0}:fence', 2 ** 52);
+  expect((await (await replica()).acquire('{0}')).fence).toBe(2 ** 52 + 1);
+});
+
+test('a release wakes its waiter over a sharded channel, with no broadcast', async () => {
+  const [a, b] = await times(2, () => replica());
+  const [primary] = await cluster.serversOf('lock:woken');
+  const lock = await a.acquire('woken');
+  const next = b.acquire('woken', PUSH_ONLY);
+  await until(async () => (await a.inspect('woken')).waiters === 1);
+  await primary.client.config('RESETSTAT');
+  await lock.release();
+  await next;
+  expect(await primary.info('cmdstat_spublish')).toContain('calls=1,');
+  expect(await primary.info('cmdstat_publish')).toBeUndefined();
+});
+
+test('a lock is renewed and keeps others out through a slot move that outlasts its lease', async () => {
+  const [a, b] = await times(2, () => replica({ ttl: 1500 }));
+  const lock = await a.acquire('moving');
+  let entered = false;
+  const next = b.withLock('moving', ({ fence }) => ((entered = true), fence), { wait: 30_000 });
+  await cluster.moveSlot('lock:moving', () => sleep(1800));
+  expect([lock.signal.aborted, entered]).toEqual([false, false]);
+  await lock.release();
+  expect(await next).toBeGreaterThan(lock.fence);
+});
+
+test('a record is written while its slot moves', async () => {
+  const [locks, run] = [await replica(), held('value')];
+  const call = locks.processOnce('moving', run.work);
+  await run.started;
+  await cluster.moveSlot('message:test:moving', () => (run.finish(), call));
+  expect(await locks.processOnce('moving', () => 'again')).toEqual({
+    duplicate: true,
+    value: 'value',
+  });
+});
+
+test('locks and permits stay exclusive under load while their slot moves to and fro', async () => {
+  const replicas = await times(2, () => replica());
+  const [locked, shared] = [counted(), counted()];
+  let moving = true;
+  const load = times(12, async (index) => {
+    const [key, work, options] =
+      index < 4 ? ['{t}a', locked.work, {}] : ['{t}b', shared.work, { permits: 2 }];
+    while (moving) await replicas[index % 2].withLock(key, work, options);
+  });
+  for (let moves = 0; moves < 4; moves++) {
+    const before = locked.runs;
+    await until(() => locked.runs > before + 20);
+    await cluster.moveSlot('{t}');
+  }
+  moving = false;
+  await load;
+  expect([locked.most, shared.most]).toEqual([1, 2]);
+});
+
+test.each(['app:', '{app}:'])('a keyPrefix of %s is kept', async (keyPrefix) => {
+  await (await replica({}, { keyPrefix })).acquire('prefixed');
+  const [{ client }] = await cluster.serversOf(`${keyPrefix}lock:prefixed`);
+  expect(await client.exists(`${keyPrefix}lock:prefixed`)).toBe(1);
+});
+
+test('the wrong kind of client, a broken prefix and a Cluster that is away are named', async () => {
+  await expect((await startLocks({ redis: cluster.nodes[0].url })).tryAcquire('k')).rejects.toThrow(
+    'it is a Cluster',
+  );
+  await expect(replica({ prefix: '{}' })).rejects.toThrow('whole hash tag');
+  const away = new Cluster([{ host: '127.0.0.1', port: await freePort() }], { lazyConnect: true });
+  await expect((await startLocks({ redis: away })).tryAcquire('k')).rejects.toMatchObject({
+    code: 'LOCK_UNAVAILABLE',
+  });
+});
+
+test('a lock, its waiter and a record outlive the crash of their primary', async () => {
+  await cluster.settled();
+  const [a, b] = await times(2, () => replica({ ttl: 120_000, wait: 50_000 }));
+  const [primary] = await cluster.serversOf('{f}');
+  const lock = await a.acquire('{f}');
+  await a.processOnce('{f}', () => 'first');
+  const next = b.acquire('{f}');
+  await primary.crash();
+  expect(await b.processOnce('{f}', () => 'again')).toEqual({ duplicate: true, value: 'first' });
+  expect(await b.tryAcquire('{f}')).toBeNull();
+  await lock.release();
+  expect((await next).fence).toBeGreaterThan(lock.fence);
+}, 120_000);
