@@ -24,7 +24,9 @@ async function run(
   const { keys, work, callers } = workload;
   const times: number[] = [];
   let [calls, sent, messages, runs] = [0, 0, 0, 0];
-  const count = async (): Promise<void> => void runs++;
+  const count = async (): Promise<void> => {
+    runs++;
+  };
 
   const call = (caller: number): Promise<unknown> => {
     if (keys === 'own') return contestant.lock(`item:${caller}`, count, workload);

@@ -44,25 +44,33 @@ export function startApp(
 @Injectable()
 class Decorated {
   @WithLock('<0>')
-  async lock(_key: string, work: Work): Promise<void> {
+  lock(_key: string, work: Work): Promise<void> {
     return work();
   }
 }
 
-async function thisModule({ urls, cluster }: Target, decorated: boolean): Promise<Contestant> {
+async function thisModule(
+  { urls, cluster }: Target,
+  variant: string | undefined,
+): Promise<Contestant> {
   const redis = cluster
     ? new Cluster(urls)
     : urls.length > 1
       ? { quorum: urls }
       : (urls[0] as string);
-  const app = await startApp([RedisLockModule.forRoot({ redis, name: 'bench' })], [Decorated]);
+  const replicas = variant === 'replicas: 0' ? 0 : undefined;
+  const app = await startApp(
+    [RedisLockModule.forRoot({ redis, name: 'bench', replicas })],
+    [Decorated],
+  );
   const [locks, provider] = [app.get(LockService), app.get(Decorated)];
   const optionsOf = ({ permits, shared }: Shape): LockOptions | undefined =>
     shared ? { mode: 'shared' } : permits ? { permits } : undefined;
   return {
-    lock: decorated
-      ? (key, work) => provider.lock(key as string, work)
-      : (keys, work, shape) => locks.withLock(keys, work, optionsOf(shape) as object),
+    lock:
+      variant === 'decorator'
+        ? (key, work) => provider.lock(key as string, work)
+        : (keys, work, shape) => locks.withLock(keys, work, optionsOf(shape) as object),
     once: (id, work) => locks.processOnce(id, work),
   };
 }
@@ -151,7 +159,7 @@ export function murlockModule(url: string): DynamicModule {
 /** `name` is a row of the table, such as `redlock, auto-pipelining`. */
 export async function createContestant(name: string, target: Target): Promise<Contestant> {
   const [library = '', variant] = name.split(', ');
-  if (library === 'this module') return thisModule(target, variant === 'decorator');
+  if (library === 'this module') return thisModule(target, variant);
   const options = { enableAutoPipelining: variant === 'auto-pipelining' };
   const clients = (
     target.cluster

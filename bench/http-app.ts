@@ -8,8 +8,8 @@ import { loadPeer } from './load-peer.js';
 
 function setUp(library: string, url: string): [DynamicModule[], MethodDecorator] {
   const ours = [RedisLockModule.forRoot({ redis: url, name: 'bench' })];
-  if (library === '@WithLock') return [ours, WithLock('item:<0>') as MethodDecorator];
-  if (library === '@ProcessOnce') return [ours, ProcessOnce() as MethodDecorator];
+  if (library === '@WithLock') return [ours, WithLock('item:<0>')];
+  if (library === '@ProcessOnce') return [ours, ProcessOnce()];
   if (library === 'murlock') {
     const { MurLock } = loadPeer('murlock') as { MurLock: (...args: unknown[]) => MethodDecorator };
     return [[murlockModule(url)], MurLock(TTL, POLL, 'id')];

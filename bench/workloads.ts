@@ -87,17 +87,24 @@ export const WORKLOADS: Workload[] = [
     contestants: againstRedlock,
   },
   {
+    id: 'quorum-hot',
+    title: 'quorum of three: hot',
+    ...hot,
+    deployment: 'quorum',
+    contestants: againstRedlock,
+  },
+  {
     id: 'replica',
     title: 'primary with a replica: spread',
     ...spread,
     deployment: 'replica',
-    contestants: againstRedlock,
+    contestants: [...againstRedlock, `${OURS}, replicas: 0`],
   },
   {
     id: 'cluster',
     title: 'Cluster of three with replicas: spread',
     ...spread,
     deployment: 'cluster',
-    contestants: againstRedlock,
+    contestants: [...againstRedlock, `${OURS}, replicas: 0`],
   },
 ];

@@ -10,8 +10,7 @@ import {
 } from 'nestjs-redis-lock';
 
 export const TTL = 1000;
-export const SUBJECTS = ['module', 'no-replica-check', 'set-nx'] as const;
-export type SubjectName = (typeof SUBJECTS)[number];
+export type SubjectName = 'module' | 'no-replica-check' | 'set-nx';
 
 /** How one worker reaches Redis, through proxies of its own. */
 export type Access =

@@ -1,7 +1,7 @@
 import { isDate } from 'node:util/types';
 import { LockKeyError } from './errors.js';
 
-export const RECORD_PREFIX = 'message:';
+const RECORD_PREFIX = 'message:';
 export const OWN_PREFIX = 'redis-lock:';
 const MAX_KEY_BYTES = 1024;
 

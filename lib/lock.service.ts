@@ -4,7 +4,7 @@ import { LockUnavailableError, LockUsageError, messageOf } from './errors.js';
 import { checkedKey, lockKey, recordKey } from './keys.js';
 import type { LockEvent } from './lock/events.js';
 import type { Lock } from './lock/lock.js';
-import { Locker, type Work } from './lock/locker.js';
+import { finished, Locker, type Work } from './lock/locker.js';
 import type { Terms } from './lock/terms.js';
 import { Once, type OnceTerms } from './once/once.js';
 import type { KeyValue, LockOptions, OnceOptions } from './options.js';
@@ -90,7 +90,7 @@ export class LockService {
     const key = this.#recordKey(id, choices?.scope);
     const { duplicate, result } = await this.once.run(key, terms, {}, async (lock) => ({
       kind: 'value',
-      result: await work(lock),
+      result: finished(await work(lock)),
     }));
     const value = duplicate && terms.onDuplicate ? await terms.onDuplicate(result) : result;
     return { duplicate, value: value as T };

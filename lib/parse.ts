@@ -3,7 +3,7 @@ import { LockUsageError, quote } from './errors.js';
 /** Checks one option, and returns it in the form that the code works with. */
 export type Parser<T> = (value: unknown, name: string) => T;
 
-export function refuse(name: string, expected: string, value: unknown): never {
+function refuse(name: string, expected: string, value: unknown): never {
   const shown =
     typeof value === 'string'
       ? quote(value)

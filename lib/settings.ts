@@ -88,9 +88,12 @@ export class Settings {
   readonly #retention: number;
 
   constructor(options: RedisLockOptions) {
-    if (typeof options === 'string') {
-      // The text may be a URL with a password, so it is not repeated.
-      throw new LockUsageError('RedisLockModule takes an object of options: { redis: url }.');
+    // Text may be a URL with a password, so the value is not repeated.
+    if (typeof options !== 'object') {
+      throw new LockUsageError(
+        'RedisLockModule got no options. Import it once, in the root module, as forRoot({ redis: url }) ' +
+          'or forRootAsync() with a factory that returns such an object.',
+      );
     }
     const given = moduleOptions(options, '');
     this.redis = given.redis;

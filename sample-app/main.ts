@@ -4,7 +4,7 @@ import { HOST, listen } from './listen.js';
 
 const port = Number(process.env.PORT || 3000);
 const app = await NestFactory.create(AppModule, { logger: ['warn', 'error'] });
-await listen(app.enableShutdownHooks(), port, port + 1);
+await listen(app.enableShutdownHooks(), port, Number(process.env.MESSAGE_PORT || port + 1));
 
 const store = process.env.REDIS_URL
   ? 'the Redis at REDIS_URL'

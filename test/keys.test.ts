@@ -5,7 +5,7 @@ import { checkedKey, recordKey } from '../lib/keys.js';
 
 const fill = (template, args, unambiguous = false) =>
   compileKey(template, unambiguous)(args, 'Orders.pay');
-const check = (property) => fc.assert(property, { seed: 2, numRuns: 1000 });
+const check = (property) => void fc.assert(property, { seed: 2, numRuns: 1000 });
 /** From few characters, so that two texts often could be confused. */
 const tricky = fc.string({
   unit: fc.constantFrom(':', '\\', '-', 'a', '$&', '<0>'),

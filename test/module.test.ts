@@ -8,6 +8,7 @@ import {
   LockUsageError,
   RedisLockModule,
 } from 'nestjs-redis-lock';
+import { of } from 'rxjs';
 import {
   afterTest,
   compile,
@@ -77,6 +78,7 @@ describe('options', () => {
     [{ redis: { host: undefined, port: 6379 } }, '"redis" names no server'],
     [{ redis: { url: 'redis://:hunter2@db.invalid' } }, '"redis" names no server'],
     [{ redis: { host: 'db.invalid', port: NaN } }, '"redis.port"'],
+    [{ redis: { sentinels: [{ host: 'db.invalid' }] } }, 'Requires the name of master'],
     [{ redis: 'db.invalid:6379' }, 'not a URL of the form'],
     [{ redis: 'http://:hunter2@db.invalid' }, 'not a URL of the form'],
     [{ redis: 'redis://:hunter2#@db.invalid' }, 'encodeURIComponent'],
@@ -105,9 +107,18 @@ describe('options', () => {
     expect(inspect(error)).not.toContain('hunter2');
   });
 
+  test.each([
+    [[RedisLockModule], 'got no options'],
+    [[RedisLockModule.forRoot({ redis: 'memory' })], 'imported twice'],
+  ])('a second import %# stops the start-up', async (imports, message) => {
+    await expect(compile({ redis: 'memory' }, { imports })).rejects.toThrow(message);
+  });
+
   test('a bad call is a rejection that names the cause', async () => {
     const locks = await startLocks({ redis: 'memory' });
     await expect(locks.withLock('k', { wait: 0 }, () => {})).rejects.toBeInstanceOf(LockUsageError);
+    await expect(locks.withLock('k', () => of(1))).rejects.toThrow('lastValueFrom');
+    await expect(locks.processOnce('m', () => of(1))).rejects.toThrow('lastValueFrom');
     await expect(locks.acquire('k', 5000)).rejects.toThrow('must be an object');
     await expect(locks.acquire('k', { ifBusy: 'skip' })).rejects.toThrow('tryAcquire');
     await expect(locks.acquire('k', { permits: 2, mode: 'shared' })).rejects.toThrow(

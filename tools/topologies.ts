@@ -16,7 +16,7 @@ export function startIndependent(count: number): Promise<RedisServer[]> {
 }
 
 /** Waits until a write on `primary` reaches a replica. */
-export async function replicated(primary: RedisServer): Promise<void> {
+async function replicated(primary: RedisServer): Promise<void> {
   await until(async () => (await primary.info('slave0'))?.includes('state=online'));
   await primary.client.publish('replicated', '');
   await until(async () => (await primary.client.wait(1, 200)) > 0);

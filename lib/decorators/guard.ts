@@ -27,18 +27,23 @@ export interface Call {
   cancelled: boolean;
 }
 
-/** Accepts only a method that returns a Promise or an Observable. */
-export type AsyncMethodDecorator = <Method>(
+/**
+ * Accepts only a method that returns a Promise or an Observable. It has two signatures because
+ * TypeScript then lets it stand for a plain `MethodDecorator`, as in `applyDecorators`.
+ */
+export type AsyncMethodDecorator = Decorates<string> & Decorates<string | symbol>;
+
+type Decorates<Property> = <Method>(
   target: object,
-  property: string | symbol,
+  property: Property,
   descriptor: TypedPropertyDescriptor<Method> & MustBeAsync<Method>,
 ) => void;
 
-type MustBeAsync<Method> = [Method] extends [(...args: never[]) => infer Result]
-  ? [Result] extends [PromiseLike<unknown> | Observable<unknown>]
-    ? unknown
-    : { error: 'The method must return a Promise or an Observable.' }
-  : unknown;
+type MustBeAsync<Method> = [Method] extends [
+  (...args: never[]) => PromiseLike<unknown> | Observable<unknown>,
+]
+  ? unknown
+  : { error: 'The method must return a Promise or an Observable.' };
 
 /** The token and the property by which an instance gets its app's `LockInterceptor`. */
 export const INTERCEPTOR_TOKEN = 'RedisLockInterceptor';

@@ -43,6 +43,11 @@ export class HandlerExplorer implements OnModuleInit, OnApplicationShutdown {
     config: ApplicationConfig,
     adapterHost: HttpAdapterHost,
   ) {
+    if (this.#wrappers().filter(({ token }) => token === HandlerExplorer).length > 1) {
+      throw new LockUsageError(
+        'RedisLockModule is imported twice. It is global: import it once, in the root module.',
+      );
+    }
     starting.add(this.#reference);
     // First in the list is tried last, so the app's own filters keep their say.
     config.getGlobalFilters().unshift(new LockErrorFilter(adapterHost));

@@ -33,8 +33,9 @@ function compileTemplate(template: string, unambiguous: boolean): KeyMaker {
     if (index % 2 === 1) return [];
     const after = rest[index + 1] as string;
     const [delimiter = ''] = after;
+    const steps = path.split('.').map((step, depth) => (depth === 0 ? Number(step) : step));
     const ambiguous = unambiguous && index < rest.length - 2;
-    return { path, steps: path.split('.'), after, delimiter: ambiguous ? delimiter : undefined };
+    return { path, steps, after, delimiter: ambiguous ? delimiter : undefined };
   });
   if (template.trim() === '' || /[<>]/.test(start + parts.map(({ after }) => after).join(''))) {
     throw new LockUsageError(

@@ -18,6 +18,8 @@ export type Plan = { name: string } & (
 
 type Work = (lock: Lock) => Promise<unknown>;
 
+const noPlans = (): WeakMap<object, Plan> => new WeakMap();
+
 /** Wraps a call of a decorated method in acquire, retry and release. */
 @Injectable()
 export class LockInterceptor {
@@ -31,7 +33,7 @@ export class LockInterceptor {
 
   /** Throws if the guard cannot work with the module's options. */
   plan(instance: object, method: GuardedMethod, guard: Guard): Plan {
-    const byClass = this.#plans.getOrInsertComputed(guard, () => new WeakMap());
+    const byClass = this.#plans.getOrInsertComputed(guard, noPlans);
     let plan = byClass.get(instance.constructor);
     if (!plan) {
       const { settings } = this;
@@ -114,7 +116,8 @@ export class LockInterceptor {
           ? { kind: 'values', result: value.values ?? UNKEPT }
           : { kind: 'value', result: value };
       return delivery.judge(run, () => {
-        lock.signal.throwIfAborted();
+        const loss = lock.loss(performance.now());
+        if (loss) throw loss;
         answer(value);
       });
     });

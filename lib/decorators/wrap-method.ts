@@ -28,7 +28,7 @@ const stackedCall = new AsyncLocalStorage<Call>();
  * before pipes, and end on an outer timeout while the method still runs.
  */
 export function guardDecorator(decorator: string, describe: () => Guard): AsyncMethodDecorator {
-  return (prototype, property, descriptor: PropertyDescriptor | undefined) => {
+  return (prototype: object, property: string | symbol, descriptor?: PropertyDescriptor) => {
     if (typeof prototype === 'function' || typeof descriptor?.value !== 'function') {
       throw new LockUsageError(
         `${decorator} goes on an instance method, not on ${String(property)}.`,

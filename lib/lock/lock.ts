@@ -1,6 +1,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { LockLostError } from '../errors.js';
 import type { Lease } from './lease.js';
+import type { Request } from './waiter.js';
 
 /** A held lock. `await using` releases it at the end of the block. */
 export interface Lock extends AsyncDisposable {
@@ -35,28 +36,29 @@ export class Hold implements Lock {
   ended = false;
   readonly parent: Hold | undefined;
   readonly leases: Lease[];
-  readonly #byName: Map<string, Lease> | undefined;
+  /** With several keys: all as they were given, where two spellings may share a lease. */
+  readonly #given: Request[] | undefined;
   #controller: AbortController | undefined;
   #watcher: (() => void) | undefined;
 
-  constructor(leases: Lease[], byName?: Map<string, Lease>) {
+  constructor(leases: Lease[], given?: Request[]) {
     this.leases = leases;
-    this.#byName = byName;
+    this.#given = given;
     // Skipping the ended ones keeps a loop that reschedules itself from growing a chain.
     this.parent = currentLock() as Hold | undefined;
   }
 
   get key(): string {
-    return this.#byName?.keys().next().value ?? (this.leases[0] as Lease).name;
+    return this.#given?.[0]?.name ?? (this.leases[0] as Lease).name;
   }
 
   get fence(): number {
-    return (this.leases[0] as Lease).root.fence;
+    return this.#fenceOf(this.#given?.[0]?.key);
   }
 
   get fences(): Record<string, number> {
-    if (!this.#byName) return { [this.key]: this.fence };
-    return Object.fromEntries(this.#byName.entries().map(([name, { root }]) => [name, root.fence]));
+    if (!this.#given) return { [this.key]: this.fence };
+    return Object.fromEntries(this.#given.map(({ name, key }) => [name, this.#fenceOf(key)]));
   }
 
   get signal(): AbortSignal {
@@ -103,7 +105,12 @@ export class Hold implements Lock {
     this.ended = true;
     const { leases } = this;
     if (leases.length === 1) return this.#release(leases[0] as Lease, now);
-    return Promise.all(leases.flatMap((lease) => this.#release(lease, now) ?? []));
+    return Promise.all(leases.map((lease) => Promise.resolve(this.#release(lease, now))));
+  }
+
+  #fenceOf(key: string | undefined): number {
+    const lease = this.leases.find(({ root }) => key === undefined || root.grant.claim.key === key);
+    return (lease as Lease).root.fence;
   }
 
   #release(lease: Lease, now: number): Promise<unknown> | undefined {

@@ -1,5 +1,6 @@
 import { hostname } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { isObservable } from 'rxjs';
 import {
   LockKeyError,
   LockTimeoutError,
@@ -28,9 +29,6 @@ export interface LockerOptions {
   lockPrefix: string;
   maxWaiters: number;
 }
-
-/** By key as given, in the order given. Two spellings of one key share a lease. */
-type Leases = Map<string, Lease>;
 
 export type Work<T> = (lock: Lock) => T | PromiseLike<T>;
 
@@ -65,12 +63,15 @@ export class Locker {
     } catch (error) {
       throw this.reported(error, terms, since);
     }
-    if (!hold) return void onSkip?.();
+    if (!hold) {
+      onSkip?.();
+      return undefined;
+    }
 
     let value: T;
     let now: number;
     try {
-      value = await innermostHold.run(hold, work, hold);
+      value = finished(await innermostHold.run(hold, work, hold));
     } finally {
       now = performance.now();
       await hold.end(now);
@@ -103,10 +104,9 @@ export class Locker {
   }
 
   /** Makes the `Lock`, unless a lease ended while the caller waited for the others or for its turn. */
-  hold(taken: Outcome | Leases, since: number): Hold | null {
+  hold(taken: Outcome | Hold, since: number): Hold | null {
     if (taken === null || typeof taken === 'string') return null;
-    const hold =
-      taken instanceof Lease ? new Hold([taken]) : new Hold([...new Set(taken.values())], taken);
+    const hold = taken instanceof Lease ? new Hold([taken]) : taken;
     const now = performance.now();
     const loss = hold.loss(now);
     if (loss) {
@@ -163,7 +163,7 @@ export class Locker {
     return unwritten;
   }
 
-  #take(keys: unknown, terms: Terms, since: number): Promise<Outcome | Leases> {
+  #take(keys: unknown, terms: Terms, since: number): Promise<Outcome | Hold> {
     const deadline = since + longestWait(terms);
     const requestFor = (given: unknown): Request => {
       const name = checkedKey(given, terms.label);
@@ -175,24 +175,26 @@ export class Locker {
         `${terms.label}: a lock takes 1 to ${MAX_KEYS} keys, not ${keys.length}.`,
       );
     }
-    return this.#takeAll(Array.from(keys, requestFor));
+    return this.#takeAll([...keys].map(requestFor));
   }
 
   /** Keys are taken one by one in sorted order, so no two callers wait for each other. */
-  async #takeAll(requests: Request[]): Promise<Leases | null> {
-    const byKey = new Map<string, Lease>();
+  async #takeAll(requests: Request[]): Promise<Hold | null> {
+    const leases: Lease[] = [];
+    let previous: string | undefined;
     try {
       for (const request of requests.toSorted((a, b) => (a.key < b.key ? -1 : 1))) {
-        if (byKey.has(request.key)) continue;
+        if (request.key === previous) continue;
+        previous = request.key;
         const lease = await this.request(request);
-        if (!(lease instanceof Lease)) return await giveBack([...byKey.values()]);
-        byKey.set(request.key, lease);
+        if (!(lease instanceof Lease)) return await giveBack(leases);
+        leases.push(lease);
       }
     } catch (error) {
-      await giveBack([...byKey.values()]);
+      await giveBack(leases);
       throw error;
     }
-    return new Map(requests.map(({ name, key }) => [name, byKey.get(key) as Lease]));
+    return new Hold(leases, requests);
   }
 
   /** Calls nested in one lease queue for it among themselves, by the rules of any other lock. */
@@ -221,6 +223,14 @@ export class Locker {
       else await outer.release(performance.now());
     }
   }
+}
+
+/** An Observable does its work when it is subscribed to, which would be after the release. */
+export function finished<T>(value: T): T {
+  if (!isObservable(value)) return value;
+  throw new LockUsageError(
+    'The work returned an Observable. Wrap it in lastValueFrom(), or use a decorator.',
+  );
 }
 
 async function giveBack(leases: Lease[]): Promise<null> {

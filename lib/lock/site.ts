@@ -42,8 +42,9 @@ export class Site implements StoreListener {
       const { name, key, terms } = request;
       terms.signal?.throwIfAborted();
       if (this.closed) throw new LockUnavailableError(name, CLOSED);
-      if (this.waiting >= this.#maxWaiters) {
-        const reason = `${this.waiting} callers are waiting already. Shed load, or raise "maxWaiters".`;
+      // Asks count too: they stay queued for a slow Redis after their callers have given up.
+      if (Math.max(this.waiting, this.asksInFlight) >= this.#maxWaiters) {
+        const reason = `${this.#maxWaiters} callers are waiting already. Shed load, or raise "maxWaiters".`;
         throw new LockUnavailableError(name, reason);
       }
       // A lone surrogate is in no key, so the ids of two lines never meet.

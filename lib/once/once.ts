@@ -1,7 +1,7 @@
 import { AlreadyProcessedError, LockUsageError, PayloadMismatchError, quote } from '../errors.js';
 import type { Lease } from '../lock/lease.js';
 import { type Hold, innermostHold } from '../lock/lock.js';
-import type { Locker, Work } from '../lock/locker.js';
+import type { Locker } from '../lock/locker.js';
 import { longestWait, type Terms } from '../lock/terms.js';
 import type { Parting } from '../store/store.js';
 import type { Flatten } from './codec.js';
@@ -40,7 +40,12 @@ export class Once {
   }
 
   /** With `onDuplicate` in the terms, a result that cannot be given is no error: it is left out. */
-  async run(key: string, terms: OnceTerms, sender: Sender, work: Work<Run>): Promise<OnceOutcome> {
+  async run(
+    key: string,
+    terms: OnceTerms,
+    sender: Sender,
+    work: (claim: Hold) => Promise<Run>,
+  ): Promise<OnceOutcome> {
     const locker = this.#locker;
     const { events } = locker;
     const { claim, retention, keepResult } = terms;

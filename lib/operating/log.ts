@@ -27,7 +27,10 @@ export class LockLog implements EventLog {
   warn(topic: string, message: () => string): void {
     const now = performance.now();
     const last = this.#topics.get(topic);
-    if (last && now < last.until) return void last.muted++;
+    if (last && now < last.until) {
+      last.muted++;
+      return;
+    }
     if (this.#topics.size >= MOST_TOPICS) this.#topics.clear();
     this.#topics.set(topic, { until: now + QUIET_PERIOD, muted: 0 });
     this.#logger.warn(

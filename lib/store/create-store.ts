@@ -1,5 +1,5 @@
 import { type Cluster, Redis, type RedisOptions } from 'ioredis';
-import { LockUsageError } from '../errors.js';
+import { LockUsageError, messageOf } from '../errors.js';
 import type { Settings } from '../settings.js';
 import { MemoryStore } from './memory.store.js';
 import { QuorumStore } from './quorum.store.js';
@@ -64,7 +64,13 @@ function serverOptions(server: unknown, name: string): RedisOptions {
       throw new LockUsageError(`Option "${name}.port" must be a number from 1 to 65535.`);
     }
     // A host that is named but unset is a missing variable, not a wish for localhost.
-    if (host || path || sentinels || Connector || (port && !('host' in server))) return server;
+    if (host || path || sentinels || Connector || (port && !('host' in server))) {
+      try {
+        return new Redis({ ...server, lazyConnect: true }).options;
+      } catch (error) {
+        throw new LockUsageError(`ioredis refuses option "${name}": ${messageOf(error)}`);
+      }
+    }
   }
   throw new LockUsageError(
     `Option "${name}" names no server. Give a URL (redis://host:6379), ioredis options with a ` +

@@ -74,7 +74,7 @@ export interface StoreHealth {
   problem?: string;
   /** `maxmemory-policy`, where Redis tells. */
   evictionPolicy?: string;
-  /** Whether that policy and a memory limit let Redis drop locks and done records. */
+  /** Whether that policy lets Redis drop locks and done records. */
   mayEvict?: boolean;
   replicas?: { connected: number | undefined; required: number };
 }

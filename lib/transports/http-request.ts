@@ -79,15 +79,20 @@ export function hasUnreadBody(request: HttpRequest): boolean {
 
 /** A hash of what makes a request this one, whatever the order of its JSON keys. */
 export async function fingerprint(request: HttpRequest, owner: string): Promise<string> {
-  const digest = createHash('sha256');
   const { method, originalUrl, body } = request;
-  digest.update(canonical([owner, method, originalUrl, body]));
-  for (const upload of uploadsOf(request)) {
-    const { fieldname, originalname, mimetype, size, etag, buffer, path } = upload;
-    digest.update(canonical([fieldname, originalname, mimetype, size, etag, buffer]));
-    if (buffer || !path || URL.canParse(path)) continue;
-    for await (const chunk of createReadStream(path)) digest.update(chunk as Buffer);
+  const parts = [owner, method, originalUrl, body];
+  for (const { fieldname, originalname, mimetype, size, etag, buffer, path } of uploadsOf(
+    request,
+  )) {
+    const content = buffer ?? (path && !URL.canParse(path) ? await hashFile(path) : etag);
+    parts.push([fieldname, originalname, mimetype, size, content]);
   }
+  return hash('sha256', canonical(parts), 'base64url');
+}
+
+async function hashFile(path: string): Promise<string> {
+  const digest = createHash('sha256');
+  for await (const chunk of createReadStream(path)) digest.update(chunk as Buffer);
   return digest.digest('base64url');
 }
 

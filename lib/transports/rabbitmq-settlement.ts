@@ -10,9 +10,10 @@ export interface Channel extends EventEmitter {
   nack(message: Message, allUpTo?: boolean, requeue?: boolean): void;
 }
 
-const openByChannel = new WeakMap<Channel, Set<Settlement>>();
+/** The open settlements of each channel, by delivery tag. */
+const channels = new WeakMap<Channel, Map<number, Settlement>>();
 const closedChannels = new WeakSet<Channel>();
-const byMessage = new WeakMap<Message, Settlement>();
+const settledByModule = new WeakSet<Message>();
 
 /** Watches for the ack or nack of one message. */
 export class Settlement {
@@ -20,17 +21,17 @@ export class Settlement {
   readonly #outcome = Promise.withResolvers<boolean>();
   readonly #channel: Channel;
   readonly #message: Message;
-  #byModule = false;
   #awaited = false;
 
   private constructor(channel: Channel, message: Message) {
     this.#channel = channel;
     this.#message = message;
-    openByChannel.getOrInsertComputed(channel, Settlement.#observe).add(this);
   }
 
   static of(channel: Channel, message: Message): Settlement {
-    return byMessage.getOrInsertComputed(message, () => new Settlement(channel, message));
+    return channels
+      .getOrInsertComputed(channel, () => Settlement.#observe(channel))
+      .getOrInsertComputed(message.fields.deliveryTag, () => new Settlement(channel, message));
   }
 
   /** To be called once the handler has returned: from then on, a closed channel counts as a nack. */
@@ -42,45 +43,43 @@ export class Settlement {
 
   ack(): void {
     if (this.open) this.#channel.ack(this.#message);
-    this.#byModule = true;
+    settledByModule.add(this.#message);
   }
 
   nack(requeue: boolean): void {
     if (this.open) this.#channel.nack(this.#message, false, requeue);
-    this.#byModule = true;
+    settledByModule.add(this.#message);
   }
 
   #close(acked: boolean): void {
     this.open = false;
-    openByChannel.get(this.#channel)?.delete(this);
+    channels.get(this.#channel)?.delete(this.#message.fields.deliveryTag);
     this.#outcome.resolve(acked);
   }
 
-  static #observe(channel: Channel): Set<Settlement> {
-    const open = new Set<Settlement>();
+  static #observe(channel: Channel): Map<number, Settlement> {
+    const open = new Map<number, Settlement>();
     channel.once('close', () => {
       closedChannels.add(channel);
-      for (const settlement of open) if (settlement.#awaited) settlement.#close(false);
+      for (const settlement of open.values()) if (settlement.#awaited) settlement.#close(false);
     });
     for (const name of ['ack', 'nack', 'reject', 'ackAll', 'nackAll']) {
       const original = Reflect.get(channel, name) as (...args: unknown[]) => void;
       Reflect.set(channel, name, (...args: unknown[]) => {
         const [message, allUpTo] = args as [Message, boolean | undefined];
-        const own = byMessage.get(message);
         // A second ack, say from the app's interceptor, would close the channel.
-        if (own && own.#byModule) return;
-        const acked = name.startsWith('ack');
-        if (own) own.#close(acked);
-        if (name.endsWith('All') || (allUpTo && name !== 'reject')) {
-          const last = name.endsWith('All') ? Infinity : message.fields.deliveryTag;
-          for (const other of open)
-            if (other.#message.fields.deliveryTag <= last) other.#close(acked);
+        if (settledByModule.has(message)) return;
+        const tag = name.endsWith('All') ? Infinity : message.fields.deliveryTag;
+        const several = tag === Infinity || (allUpTo && name !== 'reject');
+        for (const each of several ? open.keys().filter((other) => other <= tag) : [tag]) {
+          const settlement = open.get(each);
+          if (settlement) settlement.#close(name.startsWith('ack'));
         }
         try {
           original.apply(channel, args);
         } catch (error) {
           // The channel is gone and the broker will redeliver. Throwing would make done work look failed.
-          if (!own || (error as Error).name !== 'IllegalOperationError') throw error;
+          if ((error as Error).name !== 'IllegalOperationError') throw error;
         }
       });
     }

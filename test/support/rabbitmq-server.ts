@@ -34,17 +34,22 @@ export async function startRabbit() {
     RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS: '-start_epmd false',
   };
   const epmd = owned(spawn('epmd', ['-address', '127.0.0.1'], { env, stdio: 'ignore' }));
-  const broker = owned(spawn(SERVER, { env, stdio: 'ignore' }));
+  // In a process group of its own, since the script starts the broker as a child.
+  const broker = owned(spawn(SERVER, { env, stdio: 'ignore', detached: true }));
+  const killBroker = () => process.kill(-Number(broker.pid), 'SIGKILL');
   const url = `amqp://127.0.0.1:${port}`;
-  const connection = await until(() => connect(url), 100_000);
+  const connection = await until(() => connect(url), 100_000).catch((error) => {
+    killBroker();
+    throw error;
+  });
   return {
     url,
     channel: await connection.createConfirmChannel(),
     async stop() {
       await connection.close();
-      await kill(broker, 'SIGTERM');
+      killBroker();
       await kill(epmd);
-      rmSync(dir, { recursive: true });
+      rmSync(dir, { recursive: true, maxRetries: 5 });
     },
   };
 }

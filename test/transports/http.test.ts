@@ -196,7 +196,7 @@ describe.each([
         },
         body: json && typeof body !== 'string' ? JSON.stringify(body) : body,
       });
-      const { date: _, ...rest } = Object.fromEntries(response.headers);
+      const { date: _date, ...rest } = Object.fromEntries(response.headers);
       return {
         status: response.status,
         headers: rest,
@@ -206,7 +206,7 @@ describe.each([
     return { ...server, post };
   }
 
-  const replayOf = ({ headers: { 'set-cookie': _, ...headers }, ...rest }) => ({
+  const replayOf = ({ headers: { 'set-cookie': _cookie, ...headers }, ...rest }) => ({
     ...rest,
     headers: { ...headers, 'idempotent-replayed': 'true' },
   });

@@ -17,7 +17,7 @@ export interface Operation {
   readonly since: number;
   readonly text: string | undefined;
   /** The hash tag that puts the module's own keys in this key's Cluster slot; otherwise ''. */
-  readonly tag: string;
+  tag: string;
   /** How it travels: in a batch; by itself; or, in a moving slot, with its one key. */
   route: 'batch' | 'single' | 'moving' | 'asking';
   redirects: number;
@@ -60,21 +60,23 @@ export class Wire {
     const own = this.#own + tag;
     const alone = route === 'moving' || route === 'asking';
     const keys = alone ? [] : [`${own}fence`, `${own}queues`];
-    const [holders, texts]: [string[], string[]] = [[], []];
+    const texts: string[] = [];
+    let shared = false;
     const list: (string | number)[] = [this.fence, operations.length];
     const now = performance.now();
     for (const operation of operations) {
       const { verb, claim, key, ms, turns, since, text } = operation;
       keys.push(key);
-      if (claim.permits > 1) holders.push(`${own}holders:${key}`);
+      shared ||= claim.permits > 1;
       if (text !== undefined) texts.push(text);
       // A place whose process cannot be woken would only be passed over.
       const waited = since >= 0 && listens ? Math.round((now - since) * 1000) : -1;
       operation.placeless = since >= 0 && !listens;
-      list.push(verb, idOf(claim), claim.permits, String(ms), turns, waited);
+      list.push(verb, idOf(claim), String(ms));
+      if (verb <= Verb.renew) list.push(turns, waited);
     }
-    const count = String(keys.length + holders.length);
-    return [script, count, ...keys, ...holders, this.#owner, JSON.stringify(list), ...texts];
+    if (shared) for (const { key } of operations) keys.push(`${own}holders:${key}`);
+    return [script, String(keys.length), ...keys, this.#owner, JSON.stringify(list), ...texts];
   }
 }
 

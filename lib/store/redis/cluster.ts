@@ -57,12 +57,10 @@ export class ClusterTopology implements Topology {
     });
   }
 
-  tagOf(key: string): string {
-    return this.#tags[slotOf(key)] as string;
-  }
-
   submit(operation: Operation): void {
-    const server = this.#servers.get(this.#map.slots[slotOf(operation.key)]?.[0] ?? '');
+    const slot = slotOf(operation.key);
+    const server = this.#servers.get(this.#map.slots[slot]?.[0] ?? '');
+    operation.tag = this.#tags[slot] as string;
     if (server) server.submit(operation);
     else if (this.#problem) operation.reject(new StoreError(this.#problem, false));
     else this.#park(operation);
@@ -84,6 +82,7 @@ export class ClusterTopology implements Topology {
 
   #adoptMap(): void {
     if (this.#closed) return;
+    if (this.#problem) this.#options.notify('back', 'The Redis Cluster is back.');
     this.#problem = undefined;
     const primaries = new Set(this.#map.slots.flatMap((nodes) => nodes[0] ?? []));
     for (const [address, server] of this.#servers) {

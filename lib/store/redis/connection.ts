@@ -167,8 +167,7 @@ export class Connection {
   async #check(session: Session): Promise<void> {
     let text: string;
     try {
-      if (this.#infoRefused) return void (await session.commands.ping());
-      text = await session.commands.info();
+      text = await (this.#infoRefused ? session.commands.ping() : session.commands.info());
     } catch (error) {
       if (!/^(NOPERM|ERR unknown command)/.test(messageOf(error))) throw error;
       if (this.#infoRefused) return;
@@ -179,7 +178,7 @@ export class Connection {
           'Allow +info, or at least set "replicas".',
       );
     }
-    if (session !== this.#session) return;
+    if (session !== this.#session || this.#infoRefused) return;
     const objection = this.watch.read(text, !this.client);
     if (objection) throw new Error(objection);
   }

@@ -127,16 +127,15 @@ export class RedisStore implements Store {
     since = -1,
   ): Promise<T> {
     return new Promise((resolve, reject) => {
-      const key = this.#wire.prefix + claim.key;
       this.#topology.submit({
         verb,
         claim,
-        key,
+        key: this.#wire.prefix + claim.key,
         ms,
         turns,
         since,
         text,
-        tag: this.#topology.tagOf(key),
+        tag: '',
         route: 'batch',
         redirects: 0,
         memoryFull: false,

@@ -31,11 +31,11 @@ export const BATCH_BYTES = 1 << 20;
 /*
  * Runs a batch of operations, in order. docs/architecture.md describes the stored values.
  *
- * KEYS  the fence mark; the hash of queues; each operation's key; a set of holders for each one that
- *       is not exclusive. Or, while a Cluster slot moves, one operation's key alone.
- * ARGV  the start of this process's tokens; a JSON list of the highest fence that the caller knows,
- *       the number of operations, and each one's (verb, id, permits, milliseconds, turns, waited);
- *       the text of each `record` and `evict`.
+ * KEYS  the fence mark; the hash of queues; each operation's key; then, if any is not exclusive, each
+ *       one's set of holders. Or, while a Cluster slot moves, one operation's key alone.
+ * ARGV  the start of this process's tokens; a JSON list; the text of each `record` and `evict`. The
+ *       list has the highest fence that the caller knows, the number of operations, and each one's
+ *       verb, id and milliseconds, followed by turns and waited for the verbs up to `renew`.
  * Reply one `Reply` for each operation, or fewer if they grew large and the rest has not run; then
  *       the base of the fences.
  */
@@ -44,51 +44,50 @@ local call, try = redis.call, redis.pcall
 local owner, ops = ARGV[1], cjson.decode(ARGV[2])
 local count, first = ops[2], #KEYS == 1 and 0 or 2
 local queues = first == 0 and {} or call('HMGET', KEYS[2], unpack(KEYS, 3, 2 + count))
-local replies, done = {}, 0
+local replies, done, at = {}, 0, 3
 local nextText, replyBytes, fences = 3, 0, 0
 local now
 `;
 
-// Most operations find a plain key with no queue. They are served before the rules below are even
-// defined, which takes Lua longer than a short batch does.
+// Most operations find a key that is free or theirs alone, with no queue. They are served before the
+// rules below are even defined, which takes Lua longer than a short batch does.
 const UNCONTENDED = `
-local values, freed, freeing = {}, {}, 0
 while done < count and not queues[done + 1] and replyBytes <= ${BATCH_BYTES} do
-  local i, at = done + 1, 6 * done + 3
-  local verb, key, token = ops[at], KEYS[first + i], owner .. ops[at + 1]
-  if ops[at + 2] > 1 then break end
-  if verb <= ${Verb.claim} and not full then
-    if freeing > 0 then call('DEL', unpack(freed, 1, freeing)) end
-    freeing = 0
-    local value = try('SET', key, token, 'NX', 'GET', 'PX', ops[at + 3])
+  local i = done + 1
+  local verb, key, token, ms = ops[at], KEYS[first + i], owner .. ops[at + 1], ops[at + 2]
+  if verb <= ${Verb.claim} then
+    local value = full or try('SET', key, token, 'NX', 'GET', 'PX', ms)
     if not value then
-      replies[i], fences = fences + 1, fences + ops[at + 4]
+      replies[i], fences = fences + 1, fences + ops[at + 3]
     elseif verb == ${Verb.claim} and type(value) == 'string' and not string.find(value, '^held:') then
       replies[i], replyBytes = value, replyBytes + #value
     else
       break
     end
-  elseif verb == ${Verb.release} and ops[at + 3] == '0' then
-    if not values[i] then
-      -- One read for the whole run of releases.
-      local last = i
-      while ops[6 * last + 3] == ${Verb.release} do last = last + 1 end
-      for offset, value in ipairs(call('MGET', unpack(KEYS, first + i, first + last))) do
-        values[i + offset - 1] = value
-      end
+    done, at = i, at + 5
+  elseif verb == ${Verb.release} and ms == '0' then
+    -- A run of releases takes one read and one delete.
+    local run = 1
+    while ops[at + 3 * run] == verb and ops[at + 3 * run + 2] == ms and not queues[i + run] do
+      run = run + 1
     end
-    if values[i] ~= token then break end
-    freeing = freeing + 1
-    freed[freeing], replies[i] = key, 1
+    for _, value in ipairs(call('MGET', unpack(KEYS, first + i, first + done + run))) do
+      if value ~= owner .. ops[at + 1] then break end
+      done, at = done + 1, at + 3
+      replies[done] = 1
+    end
+    if done < i then break end
+    call('DEL', unpack(KEYS, first + i, first + done))
   elseif verb == ${Verb.record} and try('GET', key) == token then
-    call('SET', key, ARGV[nextText], 'PX', ops[at + 3])
-    nextText, replies[i] = nextText + 1, 1
+    call('SET', key, ARGV[nextText], 'PX', ms)
+    replies[i], nextText, done, at = 1, nextText + 1, i, at + 3
+  elseif verb == ${Verb.renew} and try('GET', key) == token then
+    call('PEXPIRE', key, ms, 'GT')
+    replies[i], fences, done, at = 1, math.max(fences, ops[at + 3]), i, at + 5
   else
     break
   end
-  done = i
 end
-if freeing > 0 then call('DEL', unpack(freed, 1, freeing)) end
 `;
 
 const RULES = `
@@ -114,22 +113,26 @@ local function sharedLimit(value)
   return value and tonumber(string.match(value, '^shared:(%d+)$'))
 end
 
-local function holds(value, holders, token)
-  if not holders then return value == token end
-  return sharedLimit(value) and (tonumber(call('ZSCORE', holders, token)) or 0) > now / 1000
+local function permitsOf(token)
+  return processOf(token) and tonumber(string.match(token, '/(%d+)$')) or 1
+end
+
+-- A sole holder's token is the key's value. Once a second has joined, they are in a sorted set.
+local function sharesIn(value, holders, token)
+  return holders and sharedLimit(value) and (tonumber(call('ZSCORE', holders, token)) or 0) > now / 1000
 end
 
 -- How many hold the key, and the smallest number of permits among them.
 local function occupancy(value, holders, permits)
   if not value then return 0, ${UNLIMITED} end
   local limit = sharedLimit(value)
-  if not limit then return 1, 1 end
+  if not limit then return 1, permitsOf(value) end
   if not holders then return limit == ${UNLIMITED} and 1 or limit, limit end
   call('ZREMRANGEBYSCORE', holders, '-inf', math.floor(now / 1000))
   if permits > limit then
     limit = ${UNLIMITED}
     for _, token in ipairs(call('ZRANGE', holders, 0, -1)) do
-      limit = math.min(limit, tonumber(string.match(token, '/(%d+)$')))
+      limit = math.min(limit, permitsOf(token))
     end
   end
   return call('ZCARD', holders), limit
@@ -200,7 +203,7 @@ local function acquire(key, queue, holders, token, permits, ms, turns, waited, o
 
   local taken, limit = occupancy(value, holders, permits)
   local invited = before and before[CALLED] and taken < math.min(limit, permits)
-  if not invited and not holds(value, holders, token) then
+  if not invited and value ~= token and not sharesIn(value, holders, token) then
     local arrival = before and before[ARRIVAL] or now - math.max(waited, 0)
     local place, index = { token, permits, arrival, now + 30e6, false }, #queue
     while index > 0 and not queue[index][CALLED] and queue[index][ARRIVAL] > arrival do
@@ -210,13 +213,16 @@ local function acquire(key, queue, holders, token, permits, ms, turns, waited, o
     local admitted = advance(queue, taken, limit, place)
     if admitted or waited < 0 then takePlace(queue, token) end
     if not admitted then
-      local holder = holders and call('ZRANGE', holders, 0, 0)[1] or value or ''
+      local holder = holders and sharedLimit(value) and call('ZRANGE', holders, 0, 0)[1] or value or ''
       return { ${Tag.busy}, processOf(holder) and holder or '' }
     end
   end
 
-  if holders then
-    if not value then call('DEL', holders) end
+  if value and value ~= token then
+    if not sharedLimit(value) then
+      call('DEL', holders)
+      call('ZADD', holders, call('PEXPIRETIME', key), value)
+    end
     call('SET', key, string.format('shared:%d', math.min(limit, permits)))
     holdShared(key, holders, token, ms, 'GT')
   else
@@ -229,18 +235,26 @@ end
 
 -- Any "turns" lift the fence mark above the highest fence that the caller knows.
 local function renew(key, _, holders, token, _, ms, turns)
-  if not holds(read(key), holders, token) then return 0 end
-  if holders then holdShared(key, holders, token, ms, 'GT') else call('PEXPIRE', key, ms, 'GT') end
-  if turns > 0 then fences = math.max(fences, 1) end
+  local value = read(key)
+  if value == token then
+    call('PEXPIRE', key, ms, 'GT')
+  elseif sharesIn(value, holders, token) then
+    holdShared(key, holders, token, ms, 'GT')
+  else
+    return 0
+  end
+  fences = math.max(fences, turns)
   return 1
 end
 
 local function release(key, queue, holders, token, permits, keepFor)
   takePlace(queue, token)
   vacated[key] = { holders, permits }
-  if not holds(read(key), holders, token) then return 0 end
-  if not holders then
+  local value = read(key)
+  if value == token then
     if keepFor == '0' then call('DEL', key) else call('PEXPIRE', key, keepFor) end
+  elseif not sharesIn(value, holders, token) then
+    return 0
   elseif keepFor == '0' then
     call('ZREM', holders, token)
     expireWithHolders(key, holders)
@@ -298,15 +312,14 @@ local function forget(key)
 end
 
 local verbs = { acquire, acquire, renew, release, record, inspect, evict, forget }
-local nextHolders = first + count + 1
 while done < count and replyBytes <= ${BATCH_BYTES} do
-  local verb, id, permits, ms, turns, waited = unpack(ops, 6 * done + 3, 6 * done + 8)
-  done = done + 1
-  local key, holders = KEYS[first + done], nil
-  if permits > 1 then holders, nextHolders = KEYS[nextHolders], nextHolders + 1 end
+  local verb, id, ms, turns, waited = unpack(ops, at, at + 4)
+  done, at = done + 1, at + (verb <= ${Verb.renew} and 5 or 3)
+  local key, token = KEYS[first + done], owner .. id
+  local permits, holders = permitsOf(token), KEYS[first + count + done]
   loaded[key] = loaded[key] or { unpackQueue(queues[done]), queues[done] }
   local ok, reply = pcall(
-    verbs[verb], key, loaded[key][1], holders, owner .. id, permits, ms, turns, waited, verb == ${Verb.claim})
+    verbs[verb], key, loaded[key][1], holders, token, permits, ms, turns, waited, verb == ${Verb.claim})
   replies[done] = ok and reply or { ${Tag.failed}, type(reply) == 'table' and reply.err or reply }
 end
 

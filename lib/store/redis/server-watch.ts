@@ -107,6 +107,6 @@ function onlineReplicas(info: Info): number {
   ).length;
 }
 
-function mayEvict({ maxmemory, maxmemory_policy: policy }: Info): boolean {
-  return policy !== undefined && policy !== 'noeviction' && maxmemory !== '0';
+function mayEvict({ maxmemory_policy: policy }: Info): boolean {
+  return policy !== undefined && policy !== 'noeviction';
 }

@@ -4,8 +4,6 @@ import { Server, type ServerOptions } from './server.js';
 
 /** Knows which server has a key. */
 export interface Topology {
-  /** See `Operation.tag`. */
-  tagOf(key: string): string;
   submit(operation: Operation): void;
   servers(): Promise<Server[]>;
   close(): void;
@@ -15,7 +13,6 @@ export interface Topology {
 export function singlePrimary(redisOptions: RedisOptions, options: ServerOptions): Topology {
   const server = new Server(redisOptions, options);
   return {
-    tagOf: () => '',
     submit: (operation) => server.submit(operation),
     servers: async () => [server],
     close: () => server.close(),

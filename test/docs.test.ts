@@ -1,0 +1,199 @@
+import { spawnSync } from 'node:child_process';
+import { existsSync, globSync, mkdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { basename, dirname, join, resolve } from 'node:path';
+import { PGlite } from '@electric-sql/pglite';
+import * as entry from 'nestjs-redis-lock';
+import * as telemetry from 'nestjs-redis-lock/opentelemetry';
+import ts from 'typescript';
+import { afterTest, failure, held, sharedRedis, startApp, until } from './support/app.js';
+import { samplesOf } from './support/samples.js';
+
+const PAGES = ['README.md', 'CHANGELOG.md', ...globSync('docs/*.md')];
+const DIR = resolve('.cache/samples');
+const redis = sharedRedis();
+
+// What the manual's samples take as given. Those of the README stand alone.
+const CONTEXT = `
+import { PGlite } from '@electric-sql/pglite';
+import { Processor, WorkerHost } from '@nestjs/bullmq';
+import { Body, Controller, Get, Module, Post } from '@nestjs/common';
+import { OnEvent } from '@nestjs/event-emitter';
+import { Args, Mutation } from '@nestjs/graphql';
+import { Ctx, EventPattern, MessagePattern, Payload, RmqContext } from '@nestjs/microservices';
+import { Cron, Interval } from '@nestjs/schedule';
+import { HealthCheckService } from '@nestjs/terminus';
+import { MessageBody, SubscribeMessage } from '@nestjs/websockets';
+import { Job } from 'bullmq';
+import { Cluster } from 'ioredis';
+import { currentLock, LockService, ProcessOnce, RedisLockHealthIndicator, RedisLockModule, WithLock } from 'nestjs-redis-lock';
+interface Payment { cents: number }
+declare const ledger: { book(payment: Payment): Promise<{ id: string }> };
+declare const locks: LockService;
+`;
+
+const TYPES = `
+import { applyDecorators } from '@nestjs/common';
+import { Observable, of } from 'rxjs';
+const Composed = () => applyDecorators(WithLock('k'), ProcessOnce());
+const plain: MethodDecorator = WithLock('k');
+class Returns {
+  @WithLock('k') observable(): Observable<number> { return of(1); }
+  @Composed() async composed<T>(value: T) { return value; }
+  @WithLock('k') async generic<T>(value: T): Promise<T> { return value; }
+  @ProcessOnce({ caller: (request: { tenant: string }) => request.tenant, onDuplicate: (first: number, id: string) => id })
+  async typedCallbacks(id: string) { return 1; }
+  // @ts-expect-error
+  @WithLock('k') synchronous(): number { return 1; }
+  // @ts-expect-error
+  @ProcessOnce() nothing(): void {}
+}
+const sure: number = await locks.withLock('k', () => 1);
+// @ts-expect-error
+const skipped: number = await locks.withLock('k', () => 1, { ifBusy: 'skip' });
+`;
+
+beforeAll(() => {
+  rmSync(DIR, { recursive: true, force: true });
+  mkdirSync(DIR, { recursive: true });
+});
+
+test('the samples compile, and a synchronous method does not', () => {
+  for (const { file, code } of samplesOf('README.md'))
+    writeFileSync(join(DIR, basename(file)), code);
+  const samples = globSync('docs/*.md').flatMap((page) => samplesOf(page).map(({ code }) => code));
+  expect(samples.length).toBeGreaterThan(10);
+  [TYPES, ...samples].forEach((code, index) =>
+    writeFileSync(join(DIR, `${index}.ts`), CONTEXT + code),
+  );
+  const compilerOptions = {
+    noUnusedLocals: false,
+    noUnusedParameters: false,
+    noImplicitOverride: false,
+  };
+  writeFileSync(
+    join(DIR, 'tsconfig.json'),
+    JSON.stringify({ extends: '../../tsconfig.json', compilerOptions, include: ['*.ts'] }),
+  );
+  const { stdout, status } = spawnSync('node_modules/.bin/tsc', ['-p', DIR], { encoding: 'utf8' });
+  expect([stdout, status]).toEqual(['', 0]);
+});
+
+test('the exports are these, each documented in the code and in the manual', () => {
+  const values = [
+    'AlreadyProcessedError',
+    'LockError',
+    'LockKeyError',
+    'LockLostError',
+    'LockService',
+    'LockTelemetryModule',
+    'LockTimeoutError',
+    'LockUnavailableError',
+    'LockUsageError',
+    'PayloadMismatchError',
+    'ProcessOnce',
+    'RedisLockHealthIndicator',
+    'RedisLockModule',
+    'WithLock',
+    'currentLock',
+  ];
+  const types = [
+    'Lock',
+    'LockErrorCode',
+    'LockEvent',
+    'LockHolder',
+    'LockInfo',
+    'LockOptions',
+    'OnceOptions',
+    'OnceResult',
+    'ProcessOnceOptions',
+    'RedisLockOptions',
+    'RedisLockOptionsFactory',
+    'RetryOptions',
+  ];
+  expect(Object.keys({ ...entry, ...telemetry }).sort()).toEqual(values);
+
+  const files = ['lib/index.ts', 'lib/opentelemetry.ts'];
+  const program = ts.createProgram(files, {
+    module: ts.ModuleKind.NodeNext,
+    noLib: true,
+    types: [],
+  });
+  const checker = program.getTypeChecker();
+  const symbols = files.flatMap((file) =>
+    checker.getExportsOfModule(checker.getSymbolAtLocation(program.getSourceFile(file))),
+  );
+  const reference = readFileSync('docs/reference.md', 'utf8');
+  const documented = symbols.filter((symbol) => {
+    const declared =
+      symbol.flags & ts.SymbolFlags.Alias ? checker.getAliasedSymbol(symbol) : symbol;
+    return (
+      declared.getDocumentationComment(checker).length > 0 &&
+      new RegExp(`\\b${symbol.name}\\b`).test(reference)
+    );
+  });
+  expect(symbols.map(({ name }) => name).sort()).toEqual([...values, ...types].sort());
+  expect(documented).toHaveLength(symbols.length);
+});
+
+test('the links of the manual lead somewhere', () => {
+  const links = PAGES.flatMap((page) =>
+    [...readFileSync(page, 'utf8').matchAll(/\]\(([^)#:]+)(?:#([^)]+))?\)/g)].map(
+      ([, path, anchor]) => [join(dirname(page), path), anchor],
+    ),
+  );
+  const leads = ([path, anchor]) =>
+    existsSync(path) &&
+    (!anchor ||
+      readFileSync(path, 'utf8')
+        .toLowerCase()
+        .includes(`# ${anchor.replaceAll('-', ' ')}\n`));
+  expect(links.length).toBeGreaterThan(7);
+  expect(links.filter((link) => !leads(link))).toEqual([]);
+});
+
+test('the recipe for the last window takes effect once without a record, and refuses a stale holder', async () => {
+  const { code } = samplesOf('docs/recipes.md').at(-1);
+  const file = join(DIR, 'ledger.ts');
+  writeFileSync(
+    file,
+    `import { currentLock, ProcessOnce, WithLock } from 'nestjs-redis-lock';\n${code}`,
+  );
+  const { Ledger } = await import(file);
+  const db = new PGlite();
+  afterTest(() => db.close());
+  await db.exec(
+    `${samplesOf('docs/recipes.md', 'sql')[0].code} INSERT INTO accounts VALUES ('a', 0, 0);`,
+  );
+  const replica = async (beforeWork, afterCommit) => {
+    const transaction = async (work) => {
+      await beforeWork?.();
+      await db.transaction(work);
+      afterCommit?.();
+    };
+    const app = await startApp(
+      { redis: redis.url },
+      { providers: [{ provide: Ledger, useValue: new Ledger({ transaction }) }] },
+    );
+    return (messageId) => app.get(Ledger).credit({ messageId, account: 'a', cents: 100 });
+  };
+  const cents = async () => (await db.query('SELECT cents FROM accounts')).rows[0].cents;
+  const credit = await replica();
+
+  const failsAfterCommit = await replica(undefined, () => {
+    throw new Error('before the record');
+  });
+  await expect(failsAfterCommit('m1')).rejects.toThrow('before the record');
+  expect(await redis.client.keys('message:*')).toEqual([]);
+  await credit('m1');
+  expect(await cents()).toBe(100);
+
+  const pause = held();
+  const stale = failure((await replica(pause.work))('m2'));
+  await pause.started;
+  await until(() => redis.client.del('lock:account:a'));
+  await credit('m3');
+  pause.finish();
+  expect((await stale).message).toContain('A newer holder');
+  await credit('m2');
+  expect(await cents()).toBe(300);
+});

@@ -1,0 +1,9 @@
+import { readFileSync } from 'node:fs';
+
+/** A page's code blocks. `file` is the path in a block's first line, if it has one. */
+export function samplesOf(page, language = 'ts') {
+  const blocks = readFileSync(page, 'utf8').matchAll(
+    new RegExp(`^\`\`\`${language}\n([^]*?)^\`\`\``, 'gm'),
+  );
+  return [...blocks].map(([, code]) => ({ code, file: /^\/\/ (\S+\.ts)\n/.exec(code)?.[1] }));
+}
