@@ -70,7 +70,8 @@ export class LockService {
 
   /** Tries once, or for `wait` if given. `null` means busy, never that Redis is down. */
   async tryAcquire(keys: Keys, options?: Omit<LockOptions, 'ifBusy'>): Promise<Lock | null> {
-    return this.locker.acquire(keys, this.#terms({ ...options, ifBusy: 'skip' }));
+    const choices = parseLockOptions(options ?? {});
+    return this.locker.acquire(keys, this.settings.lockTerms({ ...choices, ifBusy: 'skip' }));
   }
 
   /**

@@ -119,7 +119,7 @@ describe('options', () => {
     await expect(locks.withLock('k', { wait: 0 }, () => {})).rejects.toBeInstanceOf(LockUsageError);
     await expect(locks.withLock('k', () => of(1))).rejects.toThrow('lastValueFrom');
     await expect(locks.processOnce('m', () => of(1))).rejects.toThrow('lastValueFrom');
-    await expect(locks.acquire('k', 5000)).rejects.toThrow('must be an object');
+    await expect(locks.tryAcquire('k', 5000)).rejects.toThrow('must be an object');
     await expect(locks.acquire('k', { ifBusy: 'skip' })).rejects.toThrow('tryAcquire');
     await expect(locks.acquire('k', { permits: 2, mode: 'shared' })).rejects.toThrow(
       'Give one of them',

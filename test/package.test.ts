@@ -35,7 +35,7 @@ afterAll(() => rmSync(outside, { recursive: true }), LONG);
 
 const UNIT_TEST = `
 import { Test } from '@nestjs/testing';
-import { RedisLockModule } from 'nestjs-redis-lock';
+import { LockService, RedisLockModule } from 'nestjs-redis-lock';
 import { OrdersController } from './orders.controller.js';
 
 it('pays once', async () => {
@@ -48,6 +48,8 @@ it('pays once', async () => {
   first.paidAt.setTime(0);
   expect((await orders.pay('7')).paidAt.getTime()).toBeGreaterThan(0);
   await expect(orders.pay('')).rejects.toMatchObject({ code: 'LOCK_KEY' });
+  await using lock = await app.get(LockService).acquire('k');
+  expect(lock.key).toBe('k');
 });`;
 
 test(
@@ -79,8 +81,10 @@ describe.each(['esm', 'cjs'])('a new %s app that follows the README', (type) => 
       '-p',
       'npm',
     );
-    for (const { file, code } of samplesOf('README.md')) writeFileSync(join(app, file), code);
-    writeFileSync(join(app, 'src/orders.controller.spec.ts'), UNIT_TEST);
+    const spec = { file: 'src/orders.controller.spec.ts', code: UNIT_TEST };
+    for (const { file, code } of [...samplesOf('README.md'), spec]) {
+      writeFileSync(join(app, file), type === 'cjs' ? code.replace(".js';", "';") : code);
+    }
   }, LONG);
 
   test.each(['the tarball', 'a git URL'])(

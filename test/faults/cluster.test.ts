@@ -4,15 +4,23 @@ import { Cluster } from 'ioredis';
 import { slotOf, slotTags } from '../../lib/store/redis/slots.js';
 import { RedisCluster } from '../../tools/topologies.js';
 import { freePort } from '../../tools/wait.js';
-import { counted, held, PUSH_ONLY, startLocks, times, until } from '../support/app.js';
+import { counted, held, logs, PUSH_ONLY, startLocks, times, until } from '../support/app.js';
+import { leastAcl } from '../support/samples.js';
 
 let cluster;
-beforeAll(async () => (cluster = await RedisCluster.start()));
+// Every test here runs as the manual's least user.
+const redisOptions = { username: 'app', password: 'secret' };
+beforeAll(async () => {
+  cluster = await RedisCluster.start();
+  const rules = [...leastAcl().split(/\s+/), '+cluster|slots', '+asking', '~app:*', '~{app}:*'];
+  for (const { client } of cluster.nodes)
+    await client.call('ACL', 'SETUSER', 'app', 'on', '>secret', ...rules);
+});
 afterAll(() => cluster.stop());
 
 const replica = (options, clientOptions) =>
   startLocks({
-    redis: new Cluster(cluster.seeds, { lazyConnect: true, ...clientOptions }),
+    redis: new Cluster(cluster.seeds, { lazyConnect: true, redisOptions, ...clientOptions }),
     ...options,
   });
 
@@ -41,6 +49,7 @@ test('a release wakes its waiter over a sharded channel, with no broadcast', asy
   await next;
   expect(await primary.info('cmdstat_spublish')).toContain('calls=1,');
   expect(await primary.info('cmdstat_publish')).toBeUndefined();
+  expect(logs).toEqual([]);
 });
 
 test('a lock is renewed and keeps others out through a slot move that outlasts its lease', async () => {

@@ -76,7 +76,8 @@ test('a primary whose replica left is not trusted at once, and then goes on alon
   const locks = await startLocks({ redis: primary.url });
   await locks.withLock('k', () => {});
   await replica.client.replicaof('NO', 'ONE');
-  await expect(locks.tryAcquire('k')).rejects.toBeInstanceOf(LockUnavailableError);
+  // Longer than a heartbeat, so the process has seen that the replica is gone.
+  await expect(locks.acquire('k', { wait: 1700 })).rejects.toBeInstanceOf(LockUnavailableError);
   expect(await locks.withLock('k', () => 'served', { wait: 30_000 })).toBe('served');
 });
 

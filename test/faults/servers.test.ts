@@ -19,6 +19,7 @@ import {
   times,
   until,
 } from '../support/app.js';
+import { leastAcl } from '../support/samples.js';
 
 /** Uses each feature under contention. */
 async function exercise(redis, options = PUSH_ONLY) {
@@ -54,9 +55,7 @@ async function asUser(rules) {
 }
 
 test('the least ACL of the manual is enough', async () => {
-  const manual = readFileSync('docs/operating.md', 'utf8');
-  const rules = /ACL SETUSER app on >secret ([^`]+)/.exec(manual)[1].replaceAll('\\', '').trim();
-  expect(await exercise(await asUser(rules))).toEqual(WORKS);
+  expect(await exercise(await asUser(leastAcl()))).toEqual(WORKS);
   expect(notices()).toEqual([]);
 });
 

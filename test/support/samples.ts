@@ -7,3 +7,8 @@ export function samplesOf(page, language = 'ts') {
   );
   return [...blocks].map(([, code]) => ({ code, file: /^\/\/ (\S+\.ts)\n/.exec(code)?.[1] }));
 }
+
+/** The rules of the least ACL, as the manual gives them. */
+export function leastAcl() {
+  return samplesOf('docs/operating.md', 'text')[0].code.split('>secret')[1].trim();
+}

@@ -45,6 +45,7 @@ export class ClusterTopology implements Topology {
       enableReadyCheck: false,
       shardedSubscribers: false,
       slotsRefreshInterval: 5000,
+      redisOptions: { disconnectTimeout: 0 },
       clusterRetryStrategy: (failures) => Math.min(50 * failures, 500),
     };
     this.#map = usersClient.duplicate<ClusterOptions>([], overrides);

@@ -21,7 +21,7 @@ export class ServerWatch {
   readonly #options: WatchOptions;
   #info: Info | undefined;
   #seenAt = 0;
-  #replicaSeenAt = -Infinity;
+  #replicaMissedAt: number | undefined;
   #waitRefused = false;
 
   constructor(options: WatchOptions) {
@@ -48,10 +48,8 @@ export class ServerWatch {
 
     const now = performance.now();
     const before = this.#info;
-    if (before && before.run_id !== info.run_id) {
-      this.#replicaSeenAt = -Infinity;
-      this.#judgeSuccessor(before, info, now);
-    }
+    const newServer = before?.run_id !== info.run_id;
+    if (before && newServer) this.#judgeSuccessor(before, info, now);
     this.#info = info;
     this.#seenAt = now;
     if (mayEvict(info) && !(before && mayEvict(before))) {
@@ -63,12 +61,13 @@ export class ServerWatch {
     }
 
     if (this.#options.replicas !== undefined || this.#waitRefused) return undefined;
-    if (onlineReplicas(info) > 0) this.#replicaSeenAt = now;
-    const required = now - this.#replicaSeenAt < REPLICA_GRACE ? 1 : 0;
-    if (required < this.requiredReplicas && !freshConnection) {
-      return 'its replica has left; checking that it is still the primary.';
+    const hasReplica = onlineReplicas(info) > 0;
+    if (!hasReplica && !newServer && this.requiredReplicas > 0) {
+      if (now - (this.#replicaMissedAt ??= now) < REPLICA_GRACE) return undefined;
+      if (!freshConnection) return 'its replica has left; checking that it is still the primary.';
     }
-    this.requiredReplicas = required;
+    this.requiredReplicas = hasReplica ? 1 : 0;
+    this.#replicaMissedAt = undefined;
     return undefined;
   }
 
