@@ -182,6 +182,14 @@ describe('shutdown', () => {
     await until(async () => (await redis.server.info('connected_clients')) === '1');
   });
 
+  test('close lets a handler that has only just asked get its lock, and its next one', async () => {
+    const app = await startApp({ redis: redis.url, shutdownTimeout: 3_600_000 });
+    const locks = app.get(LockService);
+    const call = locks.withLock('a', () => {}).then(() => locks.withLock('b', () => 'finished'));
+    await app.close();
+    expect(await call).toBe('finished');
+  });
+
   test('a handler that outlasts the timeout is told, and its lock is not freed under it', async () => {
     const app = await startApp({ redis: redis.url, shutdownTimeout: 20 });
     const run = held();

@@ -152,7 +152,7 @@ export class Locker {
   /** Lets holders finish for up to `timeout`. Returns how many done records were never written. */
   async close(timeout: number): Promise<number> {
     const site = this.#site;
-    await until(() => site.holding + site.releases.unwrittenRecords === 0, timeout);
+    await until(() => !site.busy && site.holding + site.releases.unwrittenRecords === 0, timeout);
     site.stop();
     this.#nested.stop();
     await until(() => !site.busy, FAREWELL);

@@ -58,7 +58,8 @@ while done < count and not queues[done + 1] and replyBytes <= ${BATCH_BYTES} do
   if verb <= ${Verb.claim} then
     local value = full or try('SET', key, token, 'NX', 'GET', 'PX', ms)
     if not value then
-      replies[i], fences = fences + 1, fences + ops[at + 3]
+      -- These keys all differ, so they share fences, which keeps the mark from outrunning the clock.
+      replies[i], fences = 1, math.max(fences, ops[at + 3])
     elseif verb == ${Verb.claim} and type(value) == 'string' and not string.find(value, '^held:') then
       replies[i], replyBytes = value, replyBytes + #value
     else
