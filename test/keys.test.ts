@@ -5,7 +5,7 @@ import { checkedKey, recordKey } from '../lib/keys.js';
 
 const fill = (template, args, unambiguous = false) =>
   compileKey(template, unambiguous)(args, 'Orders.pay');
-const check = (property) => void fc.assert(property, { seed: 2, numRuns: 1000 });
+const check = (property) => fc.assert(property, { seed: 2, numRuns: 1000 });
 /** From few characters, so that two texts often could be confused. */
 const tricky = fc.string({
   unit: fc.constantFrom(':', '\\', '-', 'a', '$&', '<0>'),
@@ -82,10 +82,10 @@ test.each([
   expect(() => compileKey(template, false)).toThrow(LockUsageError);
 });
 
-test("a lock's key is the plain substitution", () => {
+test("a lock's key is the plain substitution", async () => {
   const literal = fc.string().filter((text) => !/[<>]/.test(text));
   const value = fc.oneof(tricky, fc.string({ minLength: 1 }), fc.integer());
-  check(
+  await check(
     fc.property(literal, fc.array(fc.tuple(value, literal), { minLength: 1 }), (start, parts) => {
       const template = start + parts.map(([, after], index) => `<${index}>${after}`).join('');
       expect(
@@ -98,9 +98,9 @@ test("a lock's key is the plain substitution", () => {
   );
 });
 
-test('different arguments or scopes never give one record', () => {
+test('different arguments or scopes never give one record', async () => {
   const seen = new Map();
-  check(
+  await check(
     fc.property(
       fc.constantFrom(':', '-', 'a', ':-'),
       fc.array(fc.tuple(tricky, tricky, tricky, tricky), { minLength: 20 }),

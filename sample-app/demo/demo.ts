@@ -101,6 +101,6 @@ try {
   process.exitCode = exact ? 0 : 1;
 } finally {
   for (const { messages } of replicas) messages.close();
-  await redis?.stop();
   await killAll();
+  await redis?.stop();
 }
