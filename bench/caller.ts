@@ -52,7 +52,10 @@ async function run(
     for (; clock() < endAt; calls++) await call(caller);
   };
   await Promise.all(Array.from({ length: callers }, loop));
-  return { calls, endedAt: clock(), times, wrongRuns: keys === 'messages' ? runs - messages : 0 };
+  const endedAt = clock();
+  // Sending the tally takes a while, and must not delay the other processes' last calls.
+  await sleep(100);
+  return { calls, endedAt, times, wrongRuns: keys === 'messages' ? runs - messages : 0 };
 }
 
 const api = {

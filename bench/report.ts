@@ -44,7 +44,7 @@ function summary(races: Race[]): string {
 
 function waits(races: Race[]): string {
   const rows = races
-    .filter(({ workload }) => workload.keys === 'one' && !workload.shared)
+    .filter((race) => race.workload.keys === 'one' && peers(race).length > 0)
     .map((race) => {
       const both = (figure: 'p99Wait' | 'longestWait'): string[] => [
         ms(race.rows.get(OURS)?.[figure] ?? NaN),

@@ -66,7 +66,11 @@ export class Server {
     const full = this.#others.length - this.#taken >= BATCH_SIZE;
     if (full && this.#others.at(-1)?.key !== operation.key) this.#flush();
     (operation.verb === Verb.renew ? this.#renewals : this.#others).push(operation);
-    this.#schedule();
+    // Nothing has to travel with a lone ask, unless it would keep later ones behind its WAIT.
+    const idle =
+      this.#flights === 0 && !this.#scheduled && this.#connection.watch.requiredReplicas === 0;
+    if (idle && operation.verb <= Verb.claim) this.#flush();
+    else this.#schedule();
   }
 
   async health(): Promise<StoreHealth> {
