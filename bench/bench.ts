@@ -14,7 +14,7 @@ import { WORKLOADS } from './workloads.js';
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    rounds: { type: 'string', default: '3' },
+    rounds: { type: 'string', default: '5' },
     seconds: { type: 'string', default: '1.5' },
     only: { type: 'string', default: '' },
     write: { type: 'boolean', default: false },
@@ -33,7 +33,7 @@ if (
   (values.write && partial)
 ) {
   console.error(
-    `Usage: npm run bench -- [parts] [--rounds 3] [--seconds 1.5] [--only <pattern of rows>]\n` +
+    `Usage: npm run bench -- [parts] [--rounds 5] [--seconds 1.5] [--only <pattern of rows>]\n` +
       `Parts: ${parts.join(', ')}. After a whole run, --write updates docs/performance.md.`,
   );
   process.exit(2);
