@@ -35,7 +35,7 @@ export async function startRabbit() {
   };
   const epmd = owned(spawn('epmd', ['-address', '127.0.0.1'], { env, stdio: 'ignore' }));
   // In a process group of its own, since the script starts the broker as a child.
-  const broker = owned(spawn(SERVER, { env, stdio: 'ignore', detached: true }));
+  const broker = owned(spawn(SERVER, { env, cwd: dir, stdio: 'ignore', detached: true }));
   const killBroker = () => process.kill(-Number(broker.pid), 'SIGKILL');
   const url = `amqp://127.0.0.1:${port}`;
   const connection = await until(() => connect(url), 100_000).catch((error) => {
