@@ -46,7 +46,8 @@ function faultsOf(deployment: Deployment, workers: Worker[]): Deployment['faults
       await during(pick);
       for (const proxy of proxies) proxy.heal();
     };
-  const restart = async (pick: Pick): Promise<void> => (await deployment.target(pick))[0].restart();
+  const restart = async (pick: Pick): Promise<void> =>
+    (await deployment.target(pick))[0].restartEmpty();
   return {
     'kill a process': async (pick) => {
       const worker = pick(workers);
@@ -77,6 +78,12 @@ function faultsOf(deployment: Deployment, workers: Worker[]): Deployment['faults
       (proxy) => proxy.partition(),
       (pick) => restart(pick).then(() => sleep(TTL)),
     ),
+    'restart Redis from an old snapshot': async (pick) => {
+      const [server] = await deployment.target(pick);
+      await server.client.save();
+      await aWhile(pick);
+      await server.restart();
+    },
     ...deployment.faults,
   };
 }
@@ -145,7 +152,7 @@ export async function runTrial(trial: Trial, say: (line: string) => void): Promi
     await strike(pick);
     await deployment.settled();
     const resumed = await resumes(workers);
-    faults.push({ name, from, to: clock(), losesData: name.includes('without data'), resumed });
+    faults.push({ name, from, to: clock(), losesData: name.startsWith('restart'), resumed });
     say(
       `${trial.topology} ${faults.length}/${trial.faults}: ${name}, ${Math.round(clock() - from)} ms`,
     );

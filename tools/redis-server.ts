@@ -66,6 +66,13 @@ export class RedisServer {
     await this.boot();
   }
 
+  /** A server that was a replica once has a snapshot on disk, even with saving off. */
+  async restartEmpty(): Promise<void> {
+    await this.crash();
+    rmSync(join(this.dir, 'dump.rdb'), { force: true });
+    await this.boot();
+  }
+
   pause(): void {
     this.#child.kill('SIGSTOP');
   }
