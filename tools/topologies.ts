@@ -22,8 +22,10 @@ async function replicated(primary: RedisServer): Promise<void> {
   await until(async () => (await primary.client.wait(1, 200)) > 0);
 }
 
-export async function startPair(): Promise<[primary: RedisServer, replica: RedisServer]> {
-  const primary = await RedisServer.start();
+export async function startPair(
+  primaryConfig: string[] = [],
+): Promise<[primary: RedisServer, replica: RedisServer]> {
+  const primary = await RedisServer.start(primaryConfig);
   const replica = await RedisServer.start([`replicaof ${HOST} ${primary.port}`]);
   await replicated(primary);
   return [primary, replica];

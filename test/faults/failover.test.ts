@@ -14,8 +14,8 @@ import {
   until,
 } from '../support/app.js';
 
-async function pair() {
-  const servers = await startPair();
+async function pair(config = []) {
+  const servers = await startPair(config);
   afterTest(() => stopAll(servers));
   return servers;
 }
@@ -80,6 +80,23 @@ test('a primary whose replica left is not trusted at once, and then goes on alon
   await expect(locks.acquire('k', { wait: 1700 })).rejects.toBeInstanceOf(LockUnavailableError);
   expect(await locks.withLock('k', () => 'served', { wait: 30_000 })).toBe('served');
 });
+
+test.each([
+  ['empty', []],
+  ['with its data', ['appendonly yes', 'appendfsync always']],
+])(
+  'a primary that restarts %s while its replica is promoted is not trusted at once',
+  async (_, config) => {
+    const [primary, replica] = await pair(config);
+    const locks = await startLocks({ redis: primary.url, ttl: 200 });
+    await locks.processOnce('m', () => {});
+    await primary.crash();
+    await replica.client.replicaof('NO', 'ONE');
+    await primary.boot();
+    await expect(locks.acquire('k', { wait: 1700 })).rejects.toBeInstanceOf(LockUnavailableError);
+    expect(await locks.withLock('k', () => 'served', { wait: 30_000 })).toBe('served');
+  },
+);
 
 test('a replica that joins later is waited for', async () => {
   const primary = await ownRedis();

@@ -48,8 +48,11 @@ export class ServerWatch {
 
     const now = performance.now();
     const before = this.#info;
-    const newServer = before?.run_id !== info.run_id;
-    if (before && newServer) this.#judgeSuccessor(before, info, now);
+    let promoted = false;
+    if (before && before.run_id !== info.run_id) {
+      promoted = this.#judgeSuccessor(before, info, now) === 'promoted';
+      this.#replicaMissedAt = undefined;
+    }
     this.#info = info;
     this.#seenAt = now;
     if (mayEvict(info) && !(before && mayEvict(before))) {
@@ -62,7 +65,8 @@ export class ServerWatch {
 
     if (this.#options.replicas !== undefined || this.#waitRefused) return undefined;
     const hasReplica = onlineReplicas(info) > 0;
-    if (!hasReplica && !newServer && this.requiredReplicas > 0) {
+    // A primary that restarts without its replica may be in the middle of being replaced.
+    if (!hasReplica && !promoted && this.requiredReplicas > 0) {
       if (now - (this.#replicaMissedAt ??= now) < REPLICA_GRACE) return undefined;
       if (!freshConnection) return 'its replica has left; checking that it is still the primary.';
     }
@@ -81,22 +85,24 @@ export class ServerWatch {
     );
   }
 
-  #judgeSuccessor(before: Info, after: Info, now: number): void {
+  #judgeSuccessor(before: Info, after: Info, now: number): 'promoted' | 'reloaded' | 'lost data' {
     // Uptime comes in whole seconds, and may be up to one too high.
     const leastUptime = Math.max(0, Number(after.uptime_in_seconds) - 1) * 1000 || 0;
     const restarted = leastUptime <= now - this.#seenAt;
+    const sameHistory = [after.master_replid, after.master_replid2].includes(before.master_replid);
+    if (!restarted && sameHistory) return 'promoted';
     // A snapshot proves nothing: it lacks the leases granted since it was taken.
-    const keptData = restarted
-      ? after.aof_enabled === '1' &&
-        Number(after.aof_current_size) >= Number(before.aof_current_size) &&
-        Object.keys(after).some((field) => /^db\d+$/.test(field))
-      : [after.master_replid, after.master_replid2].includes(before.master_replid);
-    if (keptData) return;
+    const wholeLog =
+      after.aof_enabled === '1' &&
+      Number(after.aof_current_size) >= Number(before.aof_current_size) &&
+      Object.keys(after).some((field) => /^db\d+$/.test(field));
+    if (restarted && wholeLog) return 'reloaded';
     this.#options.lostData(restarted ? now - leastUptime : now);
     this.#options.notify(
       'restart',
       'Redis came back without its latest data. No lock is granted until the old leases have ended.',
     );
+    return 'lost data';
   }
 }
 
