@@ -120,6 +120,12 @@ export class Line {
     return now - (this.askedAt ?? now) > STALE ? undefined : this.#obstacle;
   }
 
+  /** Why a try may be unanswered: the failure of the one before says more than silence does. */
+  get silence(): Obstacle {
+    const last = this.#obstacle;
+    return last && 'reason' in last ? last : { reason: 'it did not answer in time.' };
+  }
+
   get #hasRoom(): boolean {
     return this.#askers < Math.min(this.#permits - this.#holders, MOST_ASKERS);
   }

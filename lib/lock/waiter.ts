@@ -175,7 +175,7 @@ export class Waiter implements Alarm {
     site.alarms.set(this, Math.min(retryAt, deadline));
   }
 
-  #giveUp(obstacle: Obstacle = { reason: 'it did not answer in time.' }): void {
+  #giveUp(obstacle: Obstacle = this.#line.silence): void {
     const { name, terms } = this.request;
     if ('reason' in obstacle) return this.fail(new LockUnavailableError(name, obstacle.reason));
     if (terms.skipIfBusy) return this.finish(null);

@@ -42,6 +42,14 @@ test('a grant, a renewal and a record count only once the replica has them', asy
   );
 });
 
+test('a call that ends while it waits for the replica again still names the replica', async () => {
+  const [primary, replica] = await pair();
+  const locks = await startLocks({ redis: primary.url });
+  await locks.withLock('warm', () => {});
+  replica.pause();
+  await expect(locks.acquire('k', { wait: 700 })).rejects.toThrow('0 of 1 replicas');
+});
+
 test('a hand-over counts only once the replica has it', async () => {
   const [primary, replica] = await pair();
   const [a, b] = await times(2, () => startLocks({ redis: primary.url }));
