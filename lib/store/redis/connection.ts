@@ -35,7 +35,7 @@ export interface ConnectionOptions extends WatchOptions {
   channel(tag: string): string;
   message(text: string): void;
   up(): void;
-  down(reason: string): void;
+  down(): void;
 }
 
 interface Session {
@@ -51,6 +51,11 @@ interface Session {
 
 export function isRefusal(error: unknown): boolean {
   return Error.isError(error) && error.name === 'ReplyError';
+}
+
+/** The user may not run the command, or the server has it turned off. */
+export function isForbidden(error: unknown): boolean {
+  return /^(NOPERM|ERR unknown command)/.test(messageOf(error));
 }
 
 /** Keeps a checked connection to one primary, and replaces it when it breaks or falls silent. */
@@ -169,7 +174,7 @@ export class Connection {
     try {
       text = await (this.#infoRefused ? session.commands.ping() : session.commands.info());
     } catch (error) {
-      if (!/^(NOPERM|ERR unknown command)/.test(messageOf(error))) throw error;
+      if (!isForbidden(error)) throw error;
       if (this.#infoRefused) return;
       this.#infoRefused = true;
       return this.#options.notify(
@@ -212,7 +217,7 @@ export class Connection {
     this.#retry = this.#outsideCalls(() =>
       setTimeout(() => (this.#connecting = this.#connect()), pause),
     );
-    this.#options.down(reason);
+    this.#options.down();
   }
 
   #hangUp(): void {

@@ -2,7 +2,7 @@ import { Command, type Redis, type RedisOptions } from 'ioredis';
 import { messageOf } from '../../errors.js';
 import { StoreError, type StoreHealth } from '../store.js';
 import { needsReplica, type Operation, type Wire } from './batch.js';
-import { Connection, type ConnectionOptions, isRefusal } from './connection.js';
+import { Connection, type ConnectionOptions, isForbidden, isRefusal } from './connection.js';
 import {
   BATCH_BYTES,
   type Reply,
@@ -183,7 +183,7 @@ export class Server {
       if (confirmed >= replicas) return undefined;
       return `${confirmed} of ${replicas} replicas confirmed the write. Check them, or set "replicas".`;
     } catch (error) {
-      if (!/^(NOPERM|ERR unknown command)/.test(messageOf(error))) return messageOf(error);
+      if (!isForbidden(error)) return messageOf(error);
       this.#connection.watch.refuseWait();
       return undefined;
     } finally {
