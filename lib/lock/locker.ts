@@ -56,6 +56,7 @@ export class Locker {
     work: Work<T>,
     onSkip?: () => void,
   ): Promise<T | undefined> {
+    // The steps of `acquire`, in line: its extra promise shows in the benchmark.
     const since = performance.now();
     let hold: Hold | null;
     try {
