@@ -15,11 +15,8 @@ export function ms(time: number): string {
 /** The figures of the peers; `pipelined` picks those with, or without, auto-pipelining. */
 function peers({ rows }: Race, pipelined?: boolean): Figures[] {
   return [...rows]
-    .filter(
-      ([name]) =>
-        !name.startsWith(OURS) &&
-        (pipelined ?? true) === (pipelined === undefined || name.endsWith('pipelining')),
-    )
+    .filter(([name]) => !name.startsWith(OURS))
+    .filter(([name]) => pipelined === undefined || pipelined === name.endsWith('pipelining'))
     .map(([, figures]) => figures);
 }
 
