@@ -60,10 +60,7 @@ function faultsOf(deployment: Deployment, workers: Worker[]): Deployment['faults
       await sleep(pick([0.5, 1.3, 1.8]) * TTL);
       child.kill('SIGCONT');
     },
-    'cut connections': onNetwork((proxy) => {
-      proxy.refuse = true;
-      proxy.cut();
-    }),
+    'cut connections': onNetwork((proxy) => proxy.goDown()),
     partition: onNetwork((proxy) => proxy.partition()),
     'delay replies': onNetwork((proxy) => (proxy.delay = 0.3 * TTL)),
     'drop replies': onNetwork((proxy) => (proxy.dropReplies = true)),

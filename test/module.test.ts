@@ -206,10 +206,7 @@ describe('shutdown', () => {
     async (returns) => {
       const proxy = await proxyTo(redis);
       const app = await startApp({ redis: proxy.url, shutdownTimeout: returns ? 3_600_000 : 20 });
-      await app.get(LockService).processOnce('m', () => {
-        proxy.refuse = true;
-        proxy.cut();
-      });
+      await app.get(LockService).processOnce('m', () => proxy.goDown());
       const closed = app.close();
       if (returns) proxy.heal();
       await closed;

@@ -11,13 +11,13 @@ import {
 import { LockService, ProcessOnce, RedisLockHealthIndicator, WithLock } from 'nestjs-redis-lock';
 import { LockTelemetryModule } from 'nestjs-redis-lock/opentelemetry';
 import { filter, map } from 'rxjs';
-import { startPair, stopAll } from '../tools/topologies.js';
 import {
   aborted,
   afterTest,
   counted,
   failure,
   logs,
+  ownPair,
   ownRedis,
   sharedRedis,
   startApp,
@@ -224,8 +224,7 @@ describe('the health indicator', () => {
   }
 
   test('reports reachability, the eviction policy and the replica check', async () => {
-    const servers = await startPair();
-    afterTest(() => stopAll(servers));
+    const servers = await ownPair();
     const health = await checker({ redis: servers[0].url });
     const replicas = { connected: 1, required: 1 };
     expect(await health()).toEqual({

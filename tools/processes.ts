@@ -17,9 +17,9 @@ export function owned<Child extends ChildProcess>(child: Child): Child {
   return child;
 }
 
-export async function kill(child: ChildProcess, signal: NodeJS.Signals = 'SIGKILL'): Promise<void> {
+export async function kill(child: ChildProcess): Promise<void> {
   if (!running.has(child)) return;
-  child.kill(signal);
+  child.kill('SIGKILL');
   await once(child, 'exit');
 }
 

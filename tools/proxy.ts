@@ -70,6 +70,12 @@ export class FaultProxy {
     for (const socket of this.#sockets) socket.destroy();
   }
 
+  /** Cuts all connections and refuses new ones, until `heal`. */
+  goDown(): void {
+    this.refuse = true;
+    this.cut();
+  }
+
   heal(): void {
     const held = this.#held ?? [];
     this.#held = undefined;

@@ -82,13 +82,13 @@ export class SentinelGroup {
   }
 }
 
-/** Three primaries, each with a replica unless told otherwise. */
+/** Three primaries, each with a replica. */
 export class RedisCluster {
   private constructor(readonly nodes: RedisServer[]) {}
 
-  static async start(withReplicas = true): Promise<RedisCluster> {
+  static async start(): Promise<RedisCluster> {
     const busPorts = new Map<RedisServer, number>();
-    const nodes = await several(withReplicas ? 6 : 3, async () => {
+    const nodes = await several(6, async () => {
       const bus = await freePort();
       const node = await RedisServer.start([
         'cluster-enabled yes',
@@ -126,17 +126,16 @@ export class RedisCluster {
 
   /** Waits until every node knows all others as healthy, and each replica has caught up. */
   async settled(): Promise<void> {
-    const replicas = this.nodes.length - 3;
     for (const node of this.nodes) {
       await until(async () => {
         const known = (await node.client.cluster('NODES')) as string;
-        if (/fail|handshake/.test(known) || (known.match(/slave/g) ?? []).length !== replicas)
+        if (/fail|handshake/.test(known) || (known.match(/slave/g) ?? []).length !== 3)
           return false;
         if (!(await node.client.cluster('INFO')).includes('cluster_state:ok')) return false;
         return (await node.info('master_link_status')) !== 'down';
       }, 60_000);
     }
-    if (replicas > 0) await Promise.all((await this.primaries()).map(replicated));
+    await Promise.all((await this.primaries()).map(replicated));
   }
 
   async primaries(): Promise<RedisServer[]> {

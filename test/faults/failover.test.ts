@@ -1,5 +1,5 @@
 import { LockLostError, LockUnavailableError } from 'nestjs-redis-lock';
-import { SentinelGroup, startPair, stopAll } from '../../tools/topologies.js';
+import { SentinelGroup } from '../../tools/topologies.js';
 import {
   aborted,
   afterTest,
@@ -7,6 +7,7 @@ import {
   failure,
   held,
   logs,
+  ownPair,
   ownRedis,
   PUSH_ONLY,
   startLocks,
@@ -14,14 +15,8 @@ import {
   until,
 } from '../support/app.js';
 
-async function pair(config = []) {
-  const servers = await startPair(config);
-  afterTest(() => stopAll(servers));
-  return servers;
-}
-
 test('a grant, a renewal and a record count only once the replica has them', async () => {
-  const [primary, replica] = await pair();
+  const [primary, replica] = await ownPair();
   const locks = await startLocks({ redis: primary.url });
   const [lock, run, seen] = [await locks.acquire('held', { ttl: 1000 }), held('value'), counted()];
   const call = locks.processOnce('m', run.work);
@@ -43,7 +38,7 @@ test('a grant, a renewal and a record count only once the replica has them', asy
 });
 
 test('a call that ends while it waits for the replica again still names the replica', async () => {
-  const [primary, replica] = await pair();
+  const [primary, replica] = await ownPair();
   const locks = await startLocks({ redis: primary.url });
   await locks.withLock('warm', () => {});
   replica.pause();
@@ -51,7 +46,7 @@ test('a call that ends while it waits for the replica again still names the repl
 });
 
 test('a hand-over counts only once the replica has it', async () => {
-  const [primary, replica] = await pair();
+  const [primary, replica] = await ownPair();
   const [a, b] = await times(2, () => startLocks({ redis: primary.url }));
   const lock = await a.acquire('k');
   const next = failure(b.acquire('k', { ...PUSH_ONLY, wait: 2000 }));
@@ -62,7 +57,7 @@ test('a hand-over counts only once the replica has it', async () => {
 });
 
 test('one WAIT serves a whole batch, and none is sent without a replica or with replicas: 0', async () => {
-  const [[primary], alone] = [await pair(), await ownRedis()];
+  const [[primary], alone] = [await ownPair(), await ownRedis()];
   const waitsFor = async (server, options) => {
     const locks = await startLocks({ redis: server.url, ...options });
     await server.client.config('RESETSTAT');
@@ -74,13 +69,13 @@ test('one WAIT serves a whole batch, and none is sent without a replica or with 
 });
 
 test('replicas sets how many must confirm, connected or not', async () => {
-  const [primary] = await pair();
+  const [primary] = await ownPair();
   const locks = await startLocks({ redis: primary.url, replicas: '2' });
   await expect(locks.tryAcquire('k')).rejects.toThrow('1 of 2 replicas');
 });
 
 test('a primary whose replica left is not trusted at once, and then goes on alone', async () => {
-  const [primary, replica] = await pair();
+  const [primary, replica] = await ownPair();
   const locks = await startLocks({ redis: primary.url });
   await locks.withLock('k', () => {});
   await replica.client.replicaof('NO', 'ONE');
@@ -95,7 +90,7 @@ test.each([
 ])(
   'a primary that restarts %s while its replica is promoted is not trusted at once',
   async (_, config) => {
-    const [primary, replica] = await pair(config);
+    const [primary, replica] = await ownPair(config);
     const locks = await startLocks({ redis: primary.url, ttl: 200 });
     await locks.processOnce('m', () => {});
     await primary.crash();
@@ -117,7 +112,7 @@ test('a replica that joins later is waited for', async () => {
 });
 
 test('where WAIT is refused, work goes on and it is said once', async () => {
-  const [primary] = await pair();
+  const [primary] = await ownPair();
   await primary.client.call('ACL', 'SETUSER', 'app', 'on', 'nopass', '~*', '&*', '+@all', '-wait');
   const locks = await startLocks({ redis: `redis://app:x@127.0.0.1:${primary.port}` });
   await locks.withLock('k', () => locks.withLock('other', () => {}));

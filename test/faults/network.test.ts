@@ -22,10 +22,6 @@ async function behindProxy(options) {
   const proxy = await proxyTo(redis);
   const locks = await startLocks({ redis: proxy.url, ...options });
   await locks.withLock('warm', () => {});
-  const goDown = () => {
-    proxy.refuse = true;
-    proxy.cut();
-  };
   /** Lets Redis act, but loses the reply and the connection once `acted` is true. */
   const loseReply = async (acted) => {
     proxy.dropReplies = true;
@@ -33,7 +29,7 @@ async function behindProxy(options) {
     proxy.cut();
     proxy.heal();
   };
-  return { proxy, locks, goDown, loseReply };
+  return { proxy, locks, loseReply };
 }
 
 test('a short gap during a renewal is survived', async () => {
@@ -59,12 +55,11 @@ test('a long gap aborts the signal before anyone else gets in', async () => {
 test.each(['partition', 'goDown'])(
   'a failed release changes neither result nor error: %s',
   async (fault) => {
-    const { proxy, locks, goDown } = await behindProxy({ ttl: 3_600_000 });
+    const { proxy, locks } = await behindProxy({ ttl: 3_600_000 });
     const [good, bad, error] = [held('result'), held(), new Error('own')];
     const calls = [locks.withLock('a', good.work), failure(locks.withLock('b', bad.work))];
     await Promise.all([good.started, bad.started]);
-    if (fault === 'goDown') goDown();
-    else proxy.partition();
+    proxy[fault]();
     good.finish();
     bad.fail(error);
     expect(await calls[0]).toBe('result');
@@ -124,10 +119,9 @@ test('an acquire that timed out leaves no ownerless lock, and its work never run
 test.each(['partition', 'goDown'])(
   'with Redis away nothing is busy, skipped or a duplicate: %s',
   async (fault) => {
-    const { proxy, locks, goDown } = await behindProxy({ wait: 100 });
+    const { proxy, locks } = await behindProxy({ wait: 100 });
     const seen = counted();
-    if (fault === 'goDown') goDown();
-    else proxy.partition();
+    proxy[fault]();
     const calls = [
       locks.withLock('k', seen.work),
       locks.withLock('k', seen.work, { wait: 20 }),
@@ -144,8 +138,8 @@ test.each(['partition', 'goDown'])(
 );
 
 test('work that succeeded with Redis away returns, and is recorded when Redis is back', async () => {
-  const { proxy, locks, goDown } = await behindProxy({ ttl: 500 });
-  expect(await locks.processOnce('m', () => (goDown(), 'secret'))).toEqual({
+  const { proxy, locks } = await behindProxy({ ttl: 500 });
+  expect(await locks.processOnce('m', () => (proxy.goDown(), 'secret'))).toEqual({
     duplicate: false,
     value: 'secret',
   });
@@ -162,9 +156,9 @@ test('work that succeeded with Redis away returns, and is recorded when Redis is
 });
 
 test("a record that arrives late does not replace another run's claim", async () => {
-  const { proxy, locks, goDown } = await behindProxy({ ttl: 300 });
+  const { proxy, locks } = await behindProxy({ ttl: 300 });
   const [other, second] = [await startLocks({ redis: redis.url }), held('second')];
-  await locks.processOnce('m', () => (goDown(), 'first'));
+  await locks.processOnce('m', () => (proxy.goDown(), 'first'));
   const call = other.processOnce('m', second.work);
   await second.started;
   proxy.heal();

@@ -18,27 +18,23 @@ test('after a restart without data, a holder that is cut off loses its lock befo
 });
 
 test.each([
-  ['no persistence', [], () => {}],
-  ['a snapshot older than the lock', [], (client) => client.save()],
-])(
-  'with %s, holders are told on reconnecting and nothing is granted',
-  async (_, config, before) => {
-    const server = await ownRedis(config);
-    const locks = await startLocks({ redis: server.url, ttl: HOUR });
-    await locks.withLock('warm', () => {});
-    await before(server.client);
-    const lock = await locks.acquire('k');
-    await server.restart();
-    expect(await aborted(lock.signal)).toBeInstanceOf(LockLostError);
-    for (const call of [
-      locks.tryAcquire('other'),
-      locks.processOnce('m', () => {}, { wait: 0 }),
-    ].map(failure)) {
-      expect(await call).toBeInstanceOf(LockUnavailableError);
-      expect((await call).message).toContain('old leases may still be running');
-    }
-  },
-);
+  ['no persistence', () => {}],
+  ['a snapshot older than the lock', (client) => client.save()],
+])('with %s, holders are told on reconnecting and nothing is granted', async (_, before) => {
+  const server = await ownRedis();
+  const locks = await startLocks({ redis: server.url, ttl: HOUR });
+  await locks.withLock('warm', () => {});
+  await before(server.client);
+  const lock = await locks.acquire('k');
+  await server.restart();
+  expect(await aborted(lock.signal)).toBeInstanceOf(LockLostError);
+  for (const call of [locks.tryAcquire('other'), locks.processOnce('m', () => {}, { wait: 0 })].map(
+    failure,
+  )) {
+    expect(await call).toBeInstanceOf(LockUnavailableError);
+    expect((await call).message).toContain('old leases may still be running');
+  }
+});
 
 test('a call with a longer lease than the module waits for that long', async () => {
   const server = await ownRedis();

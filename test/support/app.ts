@@ -5,6 +5,7 @@ import { LockService, RedisLockModule } from 'nestjs-redis-lock';
 import { Remote } from '../../tools/processes.js';
 import { FaultProxy } from '../../tools/proxy.js';
 import { RedisServer } from '../../tools/redis-server.js';
+import { startPair, stopAll } from '../../tools/topologies.js';
 
 export { until } from '../../tools/wait.js';
 
@@ -41,6 +42,13 @@ export async function ownRedis(config = []) {
   const server = await RedisServer.start(config);
   afterTest(() => server.stop());
   return server;
+}
+
+/** A primary and its replica. */
+export async function ownPair(primaryConfig = []) {
+  const servers = await startPair(primaryConfig);
+  afterTest(() => stopAll(servers));
+  return servers;
 }
 
 export async function proxyTo({ port }) {
